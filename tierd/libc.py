@@ -1,0 +1,69 @@
+"""The calls into the C library that Python's own modules lack."""
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_address, _size, _int, _offset = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int64
+_libc.mmap.restype = _address
+_libc.mmap.argtypes = (_address, _size, _int, _int, _int, _offset)
+_libc.munmap.argtypes = (_address, _size)
+_libc.madvise.argtypes = (_address, _size, _int)
+_libc.fallocate.argtypes = (_int, _int, _offset, _offset)
+
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+MAP_FIXED = 0x10
+MADV_PAGEOUT, MADV_POPULATE_READ = 21, 22
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+_KEEP_SIZE_AND_PUNCH = 0x03
+
+
+def _error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def view(address: int, nbytes: int) -> "ctypes.Array[ctypes.c_char]":
+    """A buffer over raw memory, which the caller must keep alive."""
+    return (ctypes.c_char * nbytes).from_address(address)
+
+
+def mmap(address: int, nbytes: int, protection: int, flags: int, fd: int, offset: int) -> int:
+    """Unlike `mmap.mmap`, this keeps no duplicate of the descriptor."""
+    mapped: int = _libc.mmap(address, nbytes, protection, flags, fd, offset)
+    if mapped == _address(-1).value:
+        raise _error()
+    return mapped
+
+
+def munmap(address: int, nbytes: int) -> None:
+    _libc.munmap(address, nbytes)
+
+
+def advise(address: int, nbytes: int, advice: int, *, outward: bool = False) -> None:
+    """Advise on the pages wholly inside a range, or on all that it touches. Refusal is no error."""
+    start, stop = address, address + nbytes
+    start = start - start % PAGE_BYTES if outward else start + -start % PAGE_BYTES
+    stop = stop + -stop % PAGE_BYTES if outward else stop - stop % PAGE_BYTES
+    if stop > start:
+        _libc.madvise(start, stop - start, advice)
+
+
+def preallocate(fd: int, offset: int, nbytes: int) -> None:
+    """Unlike `os.posix_fallocate`, this never falls back to writing a byte to each block."""
+    if _libc.fallocate(fd, 0, offset, nbytes):
+        raise _error()
+
+
+def punch(fd: int, offset: int, nbytes: int) -> None:
+    """Give blocks back, where the file system can. They read as zeros afterwards."""
+    _libc.fallocate(fd, _KEEP_SIZE_AND_PUNCH, offset, nbytes)
+
+
+def mallopt(parameter: int, value: int) -> None:
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(parameter, value)
+
+
+def malloc_trim() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
