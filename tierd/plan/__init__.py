@@ -1,0 +1,1 @@
+"""Planning: pure functions from a trace to a plan."""
