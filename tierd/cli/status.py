@@ -1,0 +1,62 @@
+"""`tierd status`."""
+
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tierd import protocol
+from tierd.connection import find_daemon
+from tierd.errors import DaemonError
+from tierd.sizes import format_size
+from tierd.status import Status
+from tierd.text import columns
+
+
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print what /v1/status returns.")] = False,
+    socket: Annotated[Path | None, typer.Option(help="The daemon's socket; also TIERD_SOCKET.")] = None,
+) -> None:
+    """Show the tiers, the drives and the jobs."""
+    connection = find_daemon(socket)
+    if connection is None:
+        raise DaemonError("No daemon is running. Start one with `tierd serve`, or pass --socket.")
+    with contextlib.closing(connection):
+        found = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
+    print(json.dumps(dataclasses.asdict(found), indent=2) if as_json else _describe(found))
+
+
+def _describe(found: Status) -> str:
+    tiers = [("tier", "used", "capacity")] + [
+        (name, format_size(tier.used_bytes), format_size(tier.capacity_bytes))
+        for name, tier in vars(found.tiers).items()
+    ]
+    drives = [("drive", "used", "capacity", "written", "reads", "writes", "path")] + [
+        (
+            drive.path,
+            *map(format_size, (drive.used_bytes, drive.capacity_bytes, drive.written_bytes)),
+            f"{format_size(drive.read_bytes_per_second)}/s",
+            f"{format_size(drive.write_bytes_per_second)}/s",
+            f"{drive.io_path}: {drive.io_path_reason}" if drive.io_path_reason else drive.io_path,
+        )
+        for drive in found.drives
+    ]
+    jobs = [("job", "name", "user", "pid", "steps", "limit", "peak", "nvme", "written", "stall")] + [
+        (
+            *map(str, (job.id, job.name, job.user, job.pid, job.steps)),
+            *map(format_size, (job.memory_limit_bytes, job.peak_bytes, job.nvme_bytes, job.written_bytes)),
+            f"{job.stall_seconds:.1f} s",
+        )
+        for job in found.jobs
+    ]
+    return "\n\n".join(
+        [
+            f"tierd {found.version} at {found.url}",
+            columns(tiers),
+            columns(drives) if found.drives else "No drives.",
+            columns(jobs) if found.jobs else "No jobs.",
+        ]
+    )

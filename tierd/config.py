@@ -1,0 +1,65 @@
+"""The daemon's settings, and where its socket and records are by default."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+
+from tierd.errors import DaemonError, SettingError
+from tierd.sizes import Limit, parse_size
+
+DEFAULT_PORT = 7531
+MACHINE_SOCKET = Path("/run/tierd/tierd.sock")
+
+
+@dataclass(frozen=True)
+class DriveSetting:
+    path: Path
+    capacity_bytes: int | None = None
+
+    @staticmethod
+    def parse(value: object) -> "DriveSetting":
+        """Read `DIR` or `DIR:SIZE`. A folder whose own name has a colon is taken whole."""
+        if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value)):
+            raise SettingError(f"A drive is a folder, written DIR or DIR:SIZE, not {value!r}.")
+        folder, colon, size = text.rpartition(":")
+        if not colon or "/" in size or os.path.isdir(text):
+            return DriveSetting(Path(text).expanduser().resolve())
+        return DriveSetting(Path(folder).expanduser().resolve(), parse_size(size, f"The drive {folder}"))
+
+    def __str__(self) -> str:
+        return f"{self.path}" if self.capacity_bytes is None else f"{self.path}:{self.capacity_bytes}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: Path
+    drives: tuple[DriveSetting, ...]
+    host_memory: Limit = field(default=Limit(fraction=0.75))
+    device_memory: Limit = field(default=Limit())
+    bind: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+    transient: bool = False
+    """Started by a job: takes a free port if need be, and exits after its last job."""
+
+
+def user_socket() -> Path:
+    """This user's socket, in a folder that is made if need be and that no one else can enter."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    if runtime and os.access(runtime, os.W_OK):
+        folder = Path(runtime, "tierd")
+    else:  # Not $TMPDIR: a shell and a batch job of one user must agree on it.
+        folder = Path(f"/tmp/tierd-{os.getuid()}")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+    except OSError as error:
+        raise DaemonError(f"Cannot make {folder}: {error.strerror}. Set TIERD_SOCKET.") from error
+    if found.st_uid != os.getuid() or found.st_mode & 0o022:
+        raise DaemonError(f"{folder} is not private to this user. Remove it, or set TIERD_SOCKET.")
+    return folder / "tierd.sock"
+
+
+def records_folder() -> Path:
+    return platformdirs.user_state_path("tierd")

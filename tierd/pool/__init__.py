@@ -1,0 +1,1 @@
+"""The pool: who holds how much of which tier."""

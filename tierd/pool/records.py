@@ -1,0 +1,89 @@
+"""What the daemon remembers about a drive between runs: one small JSON file each."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import aiofiles
+import aiofiles.os
+from pydantic import TypeAdapter
+
+from tierd.drive.probe import Speed
+
+log = logging.getLogger("tierd")
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class DriveRecord:
+    path: str
+    device: int
+    """The file system's device number. If it changes, the drive is measured again."""
+    speed: Speed
+    written_bytes: int = 0
+    format: Literal["tierd-drive"] = "tierd-drive"
+    version: int = VERSION
+
+
+_RECORD = TypeAdapter(DriveRecord)
+
+
+class RecordFile:
+    """A record that cannot be read or written costs a warning and a new measurement, nothing more."""
+
+    def __init__(self, folder: Path, drive: Path) -> None:
+        self.path = folder / f"drive-{hashlib.sha256(bytes(drive)).hexdigest()[:16]}.json"
+        self._writable = True
+
+    async def load(self) -> DriveRecord | None:
+        try:
+            async with aiofiles.open(self.path, "rb") as file:
+                text = await file.read()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._give_up(f"cannot be read ({error.strerror})")
+            return None
+        try:
+            if json.loads(text)["version"] > VERSION:
+                self._give_up("is from a newer release")
+                return None
+            record = _RECORD.validate_json(text)
+            if not min(record.speed.read_bytes_per_second, record.speed.write_bytes_per_second) > 0:
+                raise ValueError("a speed is not positive")
+        except (ValueError, KeyError, TypeError):
+            await self._set_aside()
+            return None
+        return record
+
+    async def save(self, record: DriveRecord) -> None:
+        if not self._writable:
+            return
+        partial = self.path.with_suffix(f".{os.getpid()}.partial")
+        try:
+            await aiofiles.os.makedirs(self.path.parent, exist_ok=True)
+            async with aiofiles.open(partial, "wb") as file:
+                await file.write(_RECORD.dump_json(record, indent=2))
+                await file.flush()
+                await aiofiles.os.wrap(os.fsync)(file.fileno())
+            await aiofiles.os.replace(partial, self.path)
+        except OSError as error:
+            self._give_up(f"cannot be written ({error.strerror})")
+
+    async def _set_aside(self) -> None:
+        aside = self.path.with_suffix(".damaged")
+        try:
+            await aiofiles.os.replace(self.path, aside)
+        except OSError as error:
+            self._give_up(f"is damaged and cannot be moved ({error.strerror})")
+        else:
+            log.warning("The record %s is damaged. It is kept as %s.", self.path, aside.name)
+
+    def _give_up(self, why: str) -> None:
+        if self._writable:
+            log.warning("The record %s %s. It is left as it is, and not updated.", self.path, why)
+        self._writable = False

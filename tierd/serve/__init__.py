@@ -1,0 +1,1 @@
+"""Serving the pool: the socket for jobs, and HTTP for people."""
