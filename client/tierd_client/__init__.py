@@ -1,0 +1,6 @@
+"""The training side of tierd: `attach` a model, and train it in less memory."""
+
+from tierd.errors import TierdError
+from tierd_client.job import Job, attach
+
+__all__ = ["Job", "TierdError", "attach"]

@@ -1,0 +1,123 @@
+"""Keeping the limit: making room, by evicting whatever is needed last."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tierd.errors import DriveError, LimitError
+from tierd.sizes import MIB, format_size
+from tierd_client.devices.base import Device
+from tierd_client.movers.direct import DriveMover
+from tierd_client.residency import Residency
+from tierd_client.roster import Roster
+from tierd_client.units import Kind, State, Unit
+
+_RECLAIM_SECONDS = 0.25
+_FIRST_TO_GO = {Kind.OPTIMIZER: 0, Kind.PARAMETER: 1, Kind.ACTIVATION: 1, Kind.GRADIENT: 2, Kind.OTHER: 2}
+
+
+def rank_without_plan(unit: Unit) -> tuple[int, bool, int]:
+    """Backward runs in reverse, so of what it still needs, the oldest is needed last."""
+    return _FIRST_TO_GO[unit.kind], any(member.handles for member in unit.members), unit.last_used
+
+
+class Budget:
+    def __init__(
+        self, limit_bytes: int, device: Device, roster: Roster, residency: Residency, mover: DriveMover
+    ) -> None:
+        self.limit_bytes = limit_bytes
+        self.ceiling_bytes = limit_bytes - 16 * MIB - limit_bytes // 100
+        """The limit less a margin for kernels' scratch space."""
+        self.rank: Callable[[Unit], Any] = rank_without_plan
+        self.on_forced: Callable[[Unit], None] | None = None
+        self.forced_bytes = 0
+        self._device, self._roster, self._residency, self._mover = device, roster, residency, mover
+        self._reclaimed_at = 0.0
+
+    def used_bytes(self) -> int:
+        return self._device.used_bytes() + self._mover.engine.unread_bytes
+
+    def free_bytes(self) -> int:
+        return self.ceiling_bytes - self.used_bytes()
+
+    def controlled_bytes(self) -> int:
+        """The room that there would be if everything left."""
+        return self.free_bytes() + self._residency.resident_bytes
+
+    def make_room(self, nbytes: int, ahead_bytes: int = 0) -> None:
+        """Free `nbytes` under the ceiling if that can be done, and start on `ahead_bytes` more."""
+        if self.free_bytes() >= nbytes + ahead_bytes:
+            return
+        residency = self._residency
+        residency.collect()
+        tried: set[Unit] = set()
+        while True:
+            if self._shortfall(nbytes + ahead_bytes) > 0 and time.monotonic() > self._reclaimed_at:
+                self._reclaim()
+            self._evict(nbytes + ahead_bytes, tried, force=False)
+            self._evict(nbytes, tried, force=True)
+            if self.free_bytes() >= nbytes or not residency.leaving:
+                return
+            residency.finish_leaving(residency.leaving[0])
+            residency.collect()
+
+    def require(self, nbytes: int, who: str) -> None:
+        """Raise unless `nbytes` more fit within the limit itself. Call `make_room` first."""
+        if self.used_bytes() + nbytes <= self.limit_bytes:
+            return
+        self._reclaim()
+        if (used := self.used_bytes()) + nbytes > self.limit_bytes:
+            free, limit = format_size(max(0, self.limit_bytes - used)), format_size(self.limit_bytes)
+            problem = (
+                f"needs {format_size(nbytes)} at once, but only {free} of the {limit} limit can be freed"
+            )
+            if used > self.limit_bytes:
+                problem = f"cannot run within the {limit} limit, since {format_size(used)} cannot be freed"
+            raise LimitError(f"{who} {problem}{self._obstacles()}. {self.advice(used + nbytes)}")
+
+    def advice(self, needed_bytes: int) -> str:
+        enough = format_size((needed_bytes + 16 * MIB) * 1.02)
+        return f"Raise memory= to at least {enough}, or lower the batch size."
+
+    def _obstacles(self) -> str:
+        kept = [u for u in self._roster.units if not u.automatic and u.kind is not Kind.OTHER]
+        pinned = [m for unit in self._roster.units for m in unit.members if m.pinned]
+        found = [self._mover.trouble] if self._mover.trouble else []
+        if nbytes := sum(unit.nbytes - unit.away_bytes for unit in kept):
+            found.append(f"offload= keeps {format_size(nbytes)} in memory")
+        if pinned:
+            found.append(f"{format_size(sum(member.nbytes for member in pinned))} is pinned")
+        return f" ({'; '.join(found)})" if found else ""
+
+    def _shortfall(self, nbytes: int) -> int:
+        return nbytes - self.free_bytes() - self._residency.leaving_bytes
+
+    def _reclaim(self) -> None:
+        self._device.reclaim()
+        self._reclaimed_at = time.monotonic() + _RECLAIM_SECONDS
+
+    def _evict(self, nbytes: int, tried: set[Unit], *, force: bool) -> None:
+        if self._shortfall(nbytes) <= 0:
+            return
+        for unit in sorted(self._candidates(tried), key=self.rank):
+            if force:
+                tried.add(unit)
+            before = self._taken_bytes()
+            with contextlib.suppress(DriveError):  # What needs no write can still go.
+                self._residency.evict(unit, force=force)
+            if freed := before - self._taken_bytes():
+                self.forced_bytes += freed
+                if self.on_forced:
+                    self.on_forced(unit)
+                if self._shortfall(nbytes) <= 0:
+                    return
+
+    def _taken_bytes(self) -> int:
+        return self._residency.resident_bytes - self._residency.leaving_bytes
+
+    def _candidates(self, tried: set[Unit]) -> Iterable[Unit]:
+        for unit in self._roster.units:
+            in_memory = unit.state is State.ARRIVING or unit.away_bytes < unit.nbytes
+            if in_memory and unit.automatic and not unit.holds and unit not in tried:
+                yield unit

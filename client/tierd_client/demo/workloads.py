@@ -1,0 +1,59 @@
+"""The models that the demo trains, and its loop."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+
+PRETRAINED = "distilbert/distilgpt2"
+BATCH, TOKENS = 2, 512
+
+
+def build(name: str) -> Any:
+    """`small`, `small-random` (its shape, with nothing to download) or `llama-N` (N layers)."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    if name == "small":
+        return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED).train()
+    if name == "small-random":
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
+    config = transformers.LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=int(name.removeprefix("llama-")),
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        vocab_size=8192,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def make_optimizer(model: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def loss_of(model: Any, batch_number: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(batch_number)
+    tokens = torch.randint(model.config.vocab_size, (BATCH, TOKENS), generator=generator)
+    loss: torch.Tensor = model(input_ids=tokens, labels=tokens).loss
+    return loss
+
+
+def timed_steps(step: Callable[[int], None], count: int) -> Iterator[float]:
+    for number in range(count):
+        start = time.perf_counter()
+        step(number)
+        yield time.perf_counter() - start
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    digest = xxhash.xxh3_128()
+    for tensor in model.state_dict().values():
+        for part in tensor.reshape(-1).split(1 << 20):
+            digest.update(part.clone().numpy().data)
+    return digest.hexdigest()

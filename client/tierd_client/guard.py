@@ -1,0 +1,162 @@
+"""The class that a tensor wears while it is away, which fetches it on any access but metadata."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tierd_client import private
+from tierd_client.units import member_of, tensors_in
+
+_METADATA: set[Any] = {
+    getattr(Tensor, name)
+    for name in """__len__ __hash__ __dir__ dim dim_order element_size get_device is_complex is_conj
+    is_contiguous is_floating_point is_inference is_neg is_pinned is_shared is_signed ndimension nelement
+    new_empty new_full new_ones new_tensor new_zeros numel register_hook register_post_accumulate_grad_hook
+    requires_grad_ retain_grad size storage_offset stride""".split()  # noqa: SIM905
+} | {
+    *(
+        torch.empty_like,
+        torch.zeros_like,
+        torch.ones_like,
+        torch.full_like,
+        torch.rand_like,
+        torch.randn_like,
+    ),
+    *(torch.numel, torch.is_complex, torch.is_floating_point, private.SHALLOW_COPY_CHECK),
+}
+_BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+"""These name their tensors without reading them."""
+_EXPOSING = {Tensor.detach, torch.detach, Tensor.untyped_storage, Tensor.storage, Tensor.data_ptr}
+"""These hand out the window, so that `state_dict` and saving fetch nothing."""
+_DATA_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_CASTS = {
+    Tensor.cpu: "cpu",
+    Tensor.float: torch.float32,
+    Tensor.double: torch.float64,
+    Tensor.half: torch.float16,
+    Tensor.bfloat16: torch.bfloat16,
+}
+_PER_TENSOR = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
+_originals: dict[type, type[Tensor]] = {}
+
+
+def put_on(tensor: Tensor) -> None:
+    if type(tensor) not in _originals:
+        tensor.__class__ = _guard_class(type(tensor))
+
+
+def take_off(tensor: Tensor) -> None:
+    if original := _originals.get(type(tensor)):
+        tensor.__class__ = original
+
+
+@contextlib.contextmanager
+def _without(tensor: Tensor) -> Iterator[None]:
+    guard = type(tensor)
+    take_off(tensor)
+    try:
+        yield
+    finally:
+        tensor.__class__ = guard
+
+
+@functools.cache
+def _guard_class(original: type[Tensor]) -> type[Tensor]:
+    members = {
+        "__slots__": (),
+        "__module__": original.__module__,
+        "__torch_function__": classmethod(_intercept),
+        "__reduce_ex__": _reduce,
+        "__deepcopy__": lambda self, memo: _fetching([self], lambda: self.__deepcopy__(memo)),
+        "__repr__": lambda self: _fetching([self], lambda: repr(self)),
+        # `type(p)(data)` is how libraries copy a parameter. The copy must not be a guard.
+        "__new__": staticmethod(lambda _, *args, **kwargs: original(*args, **kwargs)),
+    }
+    guard: type[Tensor] = type(original)(original.__name__, (original,), members)  # type: ignore[misc]
+    _originals[guard] = original
+    private.allow_foreach(guard, original)
+    return guard
+
+
+def _reduce(tensor: Tensor, protocol: int) -> Any:
+    """Pickle as the original class, from the window."""
+    _expose(tensor)
+    with _without(tensor):
+        return tensor.__reduce_ex__(protocol)
+
+
+def _expose(tensor: Tensor) -> None:
+    if member := member_of(tensor):
+        member.keeper.expose(member)
+
+
+def _intercept(
+    _: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+) -> Any:
+    kwargs = kwargs or {}
+    name = getattr(func, "__name__", "")
+    if func in _BACKWARD:
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+    if func in _EXPOSING and args:
+        _expose(args[0])
+    elif not (func in _METADATA or _touches_no_data(func, name, args, kwargs)):
+        if name.startswith(_PER_TENSOR) and _can_split(args):
+            return _one_at_a_time(func, args, kwargs)
+        tensors = tensors_in((*args, *kwargs.values()))
+        if any(type(tensor) in _originals for tensor in tensors):
+            return _fetching(tensors, lambda: func(*args, **kwargs))
+
+    with private.unguarded():
+        result = func(*args, **kwargs)
+    if name == "__set__" and func.__self__.__name__ == "data":
+        member = member_of(args[0])
+        if member is None or not any(owner is args[0] for owner in member.live_owners()):
+            take_off(args[0])
+    return result
+
+
+def _touches_no_data(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name == "__get__":
+        return getattr(func.__self__, "__name__", None) not in _DATA_ATTRIBUTES
+    if func is Tensor.to or func in _CASTS:
+        with private.unguarded():
+            return private.converts_nothing(args[0], (_CASTS[func],) if func in _CASTS else args[1:], kwargs)
+    return name in ("__set__", "__delete__") or (func is Tensor.type and len(args) == 1 and not kwargs)
+
+
+def _fetching(tensors: list[Tensor], call: Callable[[], Any]) -> Any:
+    """Make `call` with `tensors` resident. They may belong to several jobs."""
+    for tensor in tensors:
+        if type(tensor) in _originals:
+            member = member_of(tensor)
+            if member and any(owner is tensor for owner in member.live_owners()):
+                return member.keeper.run_with(tensors, lambda: _fetching(tensors, call))
+            take_off(tensor)
+    return call()
+
+
+def _can_split(args: tuple[Any, ...]) -> bool:
+    with private.unguarded():
+        one_for_each = any(isinstance(arg, Tensor) and arg.numel() > 1 for arg in args)
+    return bool(args) and isinstance(args[0], list | tuple) and len(args[0]) > 1 and not one_for_each
+
+
+def _one_at_a_time(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a kernel over lists of tensors without needing all of them at once."""
+
+    def pick(value: Any, index: int) -> Any:
+        return value[index : index + 1] if isinstance(value, list | tuple) else value
+
+    results = [
+        func(
+            *(pick(arg, index) for arg in args), **{key: pick(value, index) for key, value in kwargs.items()}
+        )
+        for index in range(len(args[0]))
+    ]
+    if results[0] is None:
+        return None
+    return type(results[0])(result[0] for result in results)

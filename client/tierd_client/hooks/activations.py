@@ -1,0 +1,98 @@
+"""The tensors that autograd saves for the backward pass."""
+
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from tierd_client import private
+from tierd_client.runtime import Runtime
+from tierd_client.units import LEAST_BYTES, PACK_BYTES, SMALL_BYTES, Kind, Member, State, Unit, member_for
+
+
+class Saved:
+    """What autograd keeps. `tensor` shares the original's storage, strides and version counter."""
+
+    __slots__ = ("__weakref__", "key", "member", "site", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor.detach()
+        self.version = private.version(self.tensor)
+        self.member: Member | None = None
+        self.key: Hashable = None
+        self.site = ""
+
+
+class Activations:
+    def __init__(self, runtime: Runtime) -> None:
+        self.saved_any = self.loaded_any = False
+        """In this step."""
+        self._runtime = runtime
+        self._pack: Unit | None = None
+
+    def new_step(self) -> None:
+        self.saved_any = self.loaded_any = False
+        self._pack = None
+
+    def pack(self, tensor: Tensor) -> Saved:
+        runtime = self._runtime
+        storage = private.plain_storage(tensor)
+        if storage is None:
+            return Saved(tensor)
+        with runtime.shield, private.unguarded():
+            saved, scope = Saved(tensor), runtime.scopes.top
+            self.saved_any = True
+            if not runtime.active or scope is None:
+                return saved
+            member = runtime.roster.find(storage)
+            nbytes = member.nbytes if member else storage.nbytes()
+            # Counted even if it is too small, so that keys do not depend on the size of the batch.
+            saved.key = runtime.pacer.key_for(("save", scope.site), nbytes)
+            member = member or self._add(tensor, storage, saved.key, scope.name or "the model")
+            if member is None:
+                return saved
+            saved.member, saved.site = member, scope.name or "the model"
+            member.handles.add(weakref.ref(saved, member.handles.discard))
+            runtime.use(saved.key, member.unit, nbytes)
+            return saved
+
+    def unpack(self, saved: Saved) -> Tensor:
+        runtime, member, tensor = self._runtime, saved.member, saved.tensor
+        if private.version(tensor) != saved.version:  # Hooks turn off autograd's own check.
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: [{tensor.type()} {list(tensor.shape)}] is at version {private.version(tensor)}; "
+                f"expected version {saved.version} instead."
+            )
+        self.loaded_any = True
+        if member is None or not runtime.active:
+            return tensor
+        with runtime.shield:
+            if member.unit.kind is not Kind.ACTIVATION or member.visible:
+                member.resting_aliases = member.unknown_aliases()
+            runtime.backward_site = saved.site
+            runtime.use(runtime.pacer.key_for(("load", saved.key)), member.unit)
+            return tensor.detach()  # An alias, which keeps the storage in place while it is used.
+
+    def _add(self, tensor: Tensor, storage: UntypedStorage, key: Hashable, site: str) -> Member | None:
+        runtime, nbytes, base = self._runtime, storage.nbytes(), private.base(tensor)
+        if (
+            nbytes < LEAST_BYTES
+            or Kind.ACTIVATION not in runtime.options.offload
+            or storage.device != runtime.device.torch_device
+            or not storage.resizable()
+            or isinstance(base, torch.nn.Parameter)
+            or member_for(storage)
+        ):
+            return None
+        unit = self._pack if nbytes < SMALL_BYTES else None
+        if unit is None or not 0 < unit.nbytes < PACK_BYTES or unit.state is not State.RESIDENT:
+            unit = runtime.roster.new_unit(key, Kind.ACTIVATION)
+        if nbytes < SMALL_BYTES:
+            self._pack = unit
+        member = runtime.roster.add(storage, f"an activation of {site}", unit)
+        if torch.is_autocast_enabled(storage.device.type) and private.is_cast_of_leaf(base):
+            # Autocast's cache keeps this copy of a weight, and clearing the cache would change bits.
+            member.visible, member.resting_aliases = True, 1
+        return member

@@ -1,0 +1,78 @@
+"""Saving and loading through the ordinary calls, within the limit."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tierd.sizes import MIB
+from tierd_client import private
+from tierd_client.hooks.patches import Patch
+from tierd_client.hooks.state import ModelState
+from tierd_client.hooks.stepping import MASTER
+from tierd_client.runtime import Runtime
+from tierd_client.units import member_of
+
+_READING_ROOM_BYTES = 128 * MIB
+"""For the pages that a writer touches between two trims."""
+
+
+def _make_reading_room(runtime: Runtime) -> None:
+    if runtime.active and any(unit.away_bytes for unit in runtime.roster.units):
+        with runtime.shield:
+            runtime.budget.make_room(_READING_ROOM_BYTES)
+
+
+def _state_dict(original: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Its entries become known aliases, so that keeping it does not keep the weights in memory."""
+    result = original(module, *args, **kwargs)
+    if not args and kwargs.get("destination") is None and not torch.compiler.is_compiling():
+        keepers = set()
+        for entry in result.values():
+            if isinstance(entry, Tensor) and (member := member_of(entry)):
+                member.add_view(entry)
+                keepers.add(member.keeper)
+        for keeper in keepers:
+            if isinstance(keeper, Runtime):
+                _make_reading_room(keeper)
+    return result
+
+
+STATE_DICT = Patch(torch.nn.Module, "state_dict", _state_dict)
+
+
+class OptimizerCheckpoints:
+    def __init__(self, runtime: Runtime, state: ModelState) -> None:
+        self._runtime, self._state = runtime, state
+        self._masters: dict[Tensor, dict[Any, Any]] = {}
+
+    def install(self, optimizer: Optimizer, undo: ExitStack) -> None:
+        undo.enter_context(
+            optimizer.register_state_dict_pre_hook(lambda _: _make_reading_room(self._runtime))
+        )
+        undo.enter_context(optimizer.register_load_state_dict_pre_hook(self._before_load))
+        undo.enter_context(optimizer.register_load_state_dict_post_hook(self._after_load))
+
+    def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """Keep fp32 masters and their state from being cast to the parameters' 16 bits."""
+        self._masters = {}
+        if not self._runtime.options.master_weights:
+            return saved
+        numbers = [number for group in saved["param_groups"] for number in group["params"]]
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        rest = dict(saved["state"])
+        for number, parameter in zip(numbers, parameters, strict=False):  # Torch reports a mismatch.
+            if MASTER in rest.get(number, ()):
+                self._masters[parameter] = dict(rest.pop(number))
+        return {**saved, "state": rest}
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        optimizer.state.update(self._masters)
+        self._masters = {}
+        with self._runtime.shield, private.unguarded():
+            for parameter in [key for key in optimizer.state if isinstance(key, Tensor)]:
+                self._state.adopt_optimizer_state(optimizer, parameter)
+                self._runtime.budget.make_room(0)

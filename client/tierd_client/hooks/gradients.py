@@ -1,0 +1,53 @@
+"""Gradients: back before they accumulate, and free to leave once they have."""
+
+import functools
+from collections.abc import Callable
+
+from torch import Tensor
+
+from tierd_client import private
+from tierd_client.hooks.state import ModelState, Tracked
+from tierd_client.runtime import Runtime
+
+
+class Gradients:
+    def __init__(self, runtime: Runtime, state: ModelState) -> None:
+        self.consume: Callable[[Tracked, Tensor], bool] = lambda tracked, parameter: False
+        """Is offered each finished gradient, and says whether it has used it up."""
+        self.produced_any = False
+        """In this step."""
+        self._runtime, self._state = runtime, state
+
+    def hook(self, tracked: Tracked, parameter: Tensor) -> None:
+        """Cheap to call again, which is how a parameter that is unfrozen later gets its hooks."""
+        if not tracked.hooks and parameter.requires_grad and parameter.is_leaf:
+            tracked.hooks += [
+                parameter.register_hook(_Unpicklable(self._before, tracked)),
+                parameter.register_post_accumulate_grad_hook(_Unpicklable(self._after, tracked)),
+            ]
+
+    def _before(self, tracked: Tracked, _: Tensor) -> None:
+        runtime, parameter = self._runtime, tracked.ref()
+        if runtime.active and parameter is not None:
+            with runtime.shield, private.unguarded():
+                if unit := self._state.adopt_gradient(tracked, parameter):
+                    runtime.use(runtime.pacer.key_for(("accumulate", tracked.number)), unit)
+
+    def _after(self, tracked: Tracked, parameter: Tensor) -> None:
+        runtime = self._runtime
+        self.produced_any = True
+        if not runtime.active or self.consume(tracked, parameter):
+            return
+        with runtime.shield, private.unguarded():
+            key = runtime.pacer.key_for(("gradient", tracked.number))
+            if unit := self._state.adopt_gradient(tracked, parameter):
+                runtime.use(key, unit)
+                runtime.pacer.wrote(unit)
+                if parameter.grad is not None and (member := runtime.member(parameter.grad)):
+                    member.copy_is_current, member.resting_aliases = False, 0
+
+
+class _Unpicklable(functools.partial[None]):
+    """Torch drops a tensor's hooks when it saves it, and warns of those without this mark."""
+
+    __torch_unserializable__ = True

@@ -1,0 +1,211 @@
+"""One optimizer: each step runs whole or in parts, or has already run during the backward pass."""
+
+import math
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from tierd.errors import SettingError
+from tierd_client import private
+from tierd_client.hooks import stepping, traits
+from tierd_client.hooks.gradients import Gradients
+from tierd_client.hooks.patches import Patch
+from tierd_client.hooks.pipeline import Pipeline, has_master
+from tierd_client.hooks.state import ModelState, Tracked, size_of
+from tierd_client.hooks.stepping import Group, Stepper
+from tierd_client.runtime import Runtime
+from tierd_client.scopes import Scope
+from tierd_client.units import Kind, Unit
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+_stepping_in_backward: "weakref.WeakSet[OptimizerHooks]" = weakref.WeakSet()
+
+
+def _refuse_clipping(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    bound = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", math.inf))
+    stepped = {key for hooks in _stepping_in_backward for key in hooks.stepped}
+    if math.isfinite(bound) and any(id(parameter) in stepped for parameter in parameters):
+        raise SettingError(
+            "step_in_backward=True has already applied these gradients, so they cannot be clipped. "
+            "Turn clipping off, or turn step_in_backward off."
+        )
+    return original(parameters, *args, **kwargs)
+
+
+_CLIPPING = (
+    Patch(*private.CLIPPING, _refuse_clipping),
+    Patch(torch.nn.utils, "clip_grads_with_norm_", _refuse_clipping),
+    Patch(torch.nn.utils, "clip_grad_value_", _refuse_clipping),
+)
+
+
+class OptimizerHooks:
+    def __init__(
+        self, runtime: Runtime, state: ModelState, gradients: Gradients, optimizer: Optimizer, number: int
+    ) -> None:
+        self.ref = weakref.ref(optimizer)
+        self.on_step: Callable[[], None] = lambda: None
+        self.stepped: set[int] = set()
+        """The parameters that the backward pass has updated since the last step."""
+        self._runtime, self._state, self._gradients, self._number = runtime, state, gradients, number
+        self._traits: dict[Any, traits.Traits] = {}
+        self._groups: dict[int, Group] = {}
+        self._in_parts = self._in_step = False
+
+        options = runtime.options
+        for option in ("step_in_backward", "master_weights"):
+            if getattr(options, option) and not self._traits_of(optimizer, {}).per_parameter:
+                raise SettingError(
+                    f"{option}=True needs an optimizer that can step one parameter at a time, "
+                    f"which {type(optimizer).__name__} cannot."
+                )
+
+    def install(self, optimizer: Optimizer, undo: ExitStack) -> None:
+        self._pre_hook = optimizer.register_step_pre_hook(self._before)
+        undo.callback(lambda: self._pre_hook.remove())
+        undo.enter_context(register_optimizer_step_pre_hook(self._go_last))
+        undo.enter_context(optimizer.register_step_post_hook(self._after))
+        if self._runtime.options.step_in_backward:
+            _stepping_in_backward.add(self)
+            undo.callback(_stepping_in_backward.discard, self)
+            for patch in _CLIPPING:
+                undo.enter_context(patch)
+
+    def adopt(self, optimizer: Optimizer) -> list[Unit]:
+        """Take charge of all that the optimizer works on, and return the units."""
+        state, units = self._state, []
+        for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+            if torch.nn.parameter.is_lazy(parameter):
+                continue
+            tracked = state.track(parameter, f"parameter {index} of {type(optimizer).__name__}")
+            self._gradients.hook(tracked, parameter)
+            units += [
+                state.adopt(tracked, Kind.PARAMETER, parameter),
+                state.adopt_gradient(tracked, parameter),
+            ]
+            units += state.adopt_optimizer_state(optimizer, parameter)
+        return [unit for unit in dict.fromkeys(units) if unit]
+
+    def consume(self, tracked: Tracked, parameter: Tensor) -> bool:
+        """Update a parameter of this optimizer during the backward pass, and drop its gradient."""
+        optimizer = self.ref()
+        if optimizer is None:
+            return False
+        if not self.stepped:
+            self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        if (group := self._groups.get(id(parameter))) is None:
+            return False
+        if id(parameter) in self.stepped:
+            parameter.grad = None
+            raise SettingError(
+                f"{tracked.name} got a second gradient before optimizer.step(), but step_in_backward=True "
+                "has already applied the first. Turn it off to accumulate gradients."
+            )
+        self.stepped.add(id(parameter))
+        self._run_parts(optimizer, {}, self._traits_of(optimizer, {}), [(group, [parameter])])
+        parameter.grad = None
+        torch.autograd.graph.increment_version(parameter)  # So that a later use of the old value raises.
+        return True
+
+    def _go_last(self, optimizer: Optimizer, *_: Any) -> None:
+        """The parts run in a pre-hook, which must therefore follow all of the user's."""
+        if optimizer is self.ref() and not self._in_parts:
+            self._pre_hook.remove()
+            self._pre_hook = optimizer.register_step_pre_hook(self._before)
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+        runtime = self._runtime
+        if optimizer is not self.ref() or self._in_parts or not runtime.active:
+            return None
+        self._in_step = True
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        rest = {name: value for name, value in kwargs.items() if name != "closure"}
+        with runtime.shield, private.unguarded():
+            runtime.scopes.heal()
+            units = self.adopt(optimizer)
+            stateless = sum(
+                size_of(p) for g in optimizer.param_groups for p in g["params"] if not optimizer.state.get(p)
+            )
+            found = None
+            if self._wants_parts(optimizer, units, stateless):
+                found = self._traits_of(optimizer, rest, with_closure=closure is not None)
+            if found is None or not found.per_parameter or len(args) > 2:
+                new_bytes = int(found.state_ratio * stateless) if found else 0
+                self._hold_all(
+                    Scope(optimizer, sys._getframe(1), units), new_bytes, checked=found is not None
+                )
+                return None
+
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            kwargs = {**rest, "closure": lambda: loss}
+        work = [(g, [p for p in g["params"] if id(p) not in self.stepped]) for g in optimizer.param_groups]
+        self._run_parts(optimizer, rest, found, work)
+        return (stepping.hollow(optimizer),), kwargs
+
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        runtime = self._runtime
+        if optimizer is not self.ref() or self._in_parts or not self._in_step or not runtime.active:
+            return
+        with runtime.shield, private.unguarded():
+            if any(scope.subject is optimizer for scope in runtime.scopes.stack):
+                for unit in self.adopt(optimizer):
+                    if unit.kind is not Kind.GRADIENT:
+                        runtime.pacer.wrote(unit)
+                runtime.scopes.leave(optimizer)
+            self._in_step = False
+            self.stepped.clear()
+            self.on_step()
+
+    def _wants_parts(self, optimizer: Optimizer, units: list[Unit], stateless_bytes: int) -> bool:
+        runtime = self._runtime
+        if runtime.options.step_in_backward:
+            return True
+        if any(has_master(runtime, p) for group in optimizer.param_groups for p in group["params"]):
+            return True
+        whole_bytes = sum(unit.nbytes for unit in units) + 3 * stateless_bytes
+        streams = runtime.options.offload - {Kind.ACTIVATION}
+        return bool(streams) and 2 * whole_bytes > runtime.budget.controlled_bytes()
+
+    def _hold_all(self, scope: Scope, new_bytes: int, *, checked: bool) -> None:
+        runtime = self._runtime
+        key = runtime.pacer.key_for(("update", self._number))
+        if checked:  # Before anything is fetched or changed.
+            runtime.scopes.enter(scope)
+            try:
+                needed = new_bytes + sum(unit.away_bytes for unit in scope.units if unit.transfer is None)
+                name = type(scope.subject).__name__
+                runtime.pacer.make_room(needed, 0, f"{name}, which cannot be stepped in parts,")
+            finally:
+                runtime.scopes.leave(scope.subject)
+        runtime.enter(scope, key)
+
+    def _run_parts(
+        self,
+        optimizer: Optimizer,
+        kwargs: dict[str, Any],
+        found: traits.Traits,
+        work: list[tuple[Group, Any]],
+    ) -> None:
+        self._in_parts = True
+        try:
+            Pipeline(self._runtime, self._state, Stepper(optimizer, kwargs), found, self._number).run(work)
+        finally:
+            self._in_parts = False
+
+    def _traits_of(
+        self, optimizer: Optimizer, kwargs: dict[str, Any], *, with_closure: bool = False
+    ) -> traits.Traits:
+        key = len(optimizer.param_groups), with_closure, tuple(kwargs)
+        if key not in self._traits:
+            with self._runtime.shield, private.unguarded():
+                self._traits[key] = traits.find(optimizer, kwargs, with_closure=with_closure)
+        return self._traits[key]

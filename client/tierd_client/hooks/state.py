@@ -1,0 +1,90 @@
+"""Model state: which units each parameter, its gradient and its optimizer state belong to."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from tierd_client import adoption, private
+from tierd_client.runtime import Runtime
+from tierd_client.units import LEAST_BYTES, PACK_BYTES, SMALL_BYTES, Kind, Unit
+
+
+@dataclass(eq=False)
+class Tracked:
+    """A parameter or a large buffer."""
+
+    ref: weakref.ref[Tensor]
+    name: str
+    number: int
+    pack: int
+    """Small parameters share one. So do their gradients, and so does their optimizer state."""
+    hooks: list[RemovableHandle] = field(default_factory=list)
+
+
+class ModelState:
+    def __init__(self, runtime: Runtime) -> None:
+        self.tracked: dict[int, Tracked] = {}
+        self._runtime = runtime
+        self._count = 0
+        self._pack, self._pack_bytes = -1, PACK_BYTES
+
+    def track(self, tensor: Tensor, name: str) -> Tracked:
+        tracked = self.tracked.get(id(tensor))
+        if tracked is None or tracked.ref() is not tensor:
+            self._count += 1
+            pack, nbytes = self._count, size_of(tensor)
+            if nbytes < SMALL_BYTES:
+                if self._pack_bytes >= PACK_BYTES:
+                    self._pack, self._pack_bytes = pack, 0
+                pack, self._pack_bytes = self._pack, self._pack_bytes + nbytes
+            tracked = self.tracked[id(tensor)] = Tracked(weakref.ref(tensor), name, self._count, pack)
+        return tracked
+
+    def unit(self, tracked: Tracked, kind: Kind) -> Unit:
+        return self._runtime.roster.unit((kind, tracked.pack), kind)
+
+    def adopt(self, tracked: Tracked, kind: Kind, tensor: Tensor, label: str = "") -> Unit | None:
+        """The unit of `tensor`, which is the tracked parameter, its gradient or part of its state."""
+        runtime = self._runtime
+        storage = adoption.can_adopt(runtime, tensor, LEAST_BYTES)
+        if storage is None:
+            return None
+        return adoption.adopt(runtime, tensor, storage, tracked.name + label, self.unit(tracked, kind)).unit
+
+    def adopt_gradient(self, tracked: Tracked, parameter: Tensor) -> Unit | None:
+        gradient = parameter.grad
+        return None if gradient is None else self.adopt(tracked, Kind.GRADIENT, gradient, ".grad")
+
+    def adopt_optimizer_state(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> list[Unit]:
+        tracked = self.track(parameter, "a parameter")
+        state = optimizer.state.get(parameter)
+        entries = state.items() if isinstance(state, dict) else ()
+        units = [
+            self.adopt(tracked, Kind.OPTIMIZER, v, f"'s {k}") for k, v in entries if isinstance(v, Tensor)
+        ]
+        return [unit for unit in units if unit]
+
+    def forget_dead(self) -> None:
+        self.tracked = {key: tracked for key, tracked in self.tracked.items() if tracked.ref() is not None}
+
+    def remove_hooks(self) -> None:
+        for tracked in self.tracked.values():
+            while tracked.hooks:
+                tracked.hooks.pop().remove()
+
+
+def size_of(tensor: Tensor) -> int:
+    if torch.nn.parameter.is_lazy(tensor):
+        return 0
+    with private.unguarded():
+        return tensor.numel() * tensor.itemsize
+
+
+def own_state(module: torch.nn.Module) -> Iterable[tuple[str, Tensor]]:
+    """A module's own parameters and large buffers."""
+    yield from ((n, t) for n, t in private.own_parameters(module) if not torch.nn.parameter.is_lazy(t))
+    yield from ((n, t) for n, t in private.own_buffers(module) if size_of(t) >= SMALL_BYTES)

@@ -1,0 +1,75 @@
+"""Running the user's own optimizer on some of its parameters, or on stand-ins for them."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tierd_client import private
+
+Group = dict[str, Any]
+State = dict[Any, Any]
+Update = Callable[[Tensor, Tensor, State], None]
+"""Updates a value in place, from its gradient and its state."""
+MASTER = "master"
+
+
+class Stepper:
+    """Steps without the optimizer's hooks and its scheduler's count, which must fire once a step."""
+
+    def __init__(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
+        self.optimizer = optimizer
+        self._step, self._kwargs = private.bare_step(optimizer), kwargs
+
+    def step(self, group: Group, parameters: Sequence[Tensor]) -> None:
+        with self._narrowed(group, parameters):
+            self._step(self.optimizer, **self._kwargs)
+
+    def update(self, group: Group, value: Tensor, gradient: Tensor, state: State) -> None:
+        stand_in = torch.nn.Parameter(value)
+        stand_in.grad = gradient
+        self.optimizer.state[stand_in] = state
+        try:
+            self.step(group, [stand_in])
+        finally:
+            after = dict(self.optimizer.state.pop(stand_in, state))
+            state.clear()
+            state.update(after)
+
+    def update_master(self, group: Group, value: Tensor, gradient: Tensor, state: State) -> None:
+        """Update an fp32 master, which lives in `state`, and round it into the 16-bit `value`."""
+        master = state.pop(MASTER, None)
+        if master is None:
+            master = value.float()
+        elif not torch.equal(rounded := master.to(value.dtype), value):  # The user has set the weight.
+            torch.where(rounded == value, master, value.float(), out=master)
+        try:
+            self.update(group, master, gradient.float(), state)
+        finally:
+            state[MASTER] = master
+        value.copy_(master)
+
+    @contextlib.contextmanager
+    def _narrowed(self, group: Group, parameters: Sequence[Tensor]) -> Iterator[None]:
+        groups, all_parameters = self.optimizer.param_groups, group["params"]
+        try:
+            self.optimizer.param_groups, group["params"] = [group], list(parameters)
+            yield
+        finally:
+            self.optimizer.param_groups, group["params"] = groups, all_parameters
+
+
+def hollow(optimizer: Optimizer) -> Optimizer:
+    """A copy with no parameters, on which a step does nothing."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=[{**optimizer.param_groups[0], "params": []}])
+    return twin
+
+
+def fresh_scalars(state: State, sliced: Sequence[Any]) -> State:
+    """A copy of the entries that are not cut into pieces, such as the step count."""
+    return copy.deepcopy({key: value for key, value in state.items() if key not in sliced})

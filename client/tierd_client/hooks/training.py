@@ -1,0 +1,100 @@
+"""All of a job's hooks, and the rule for where one step ends."""
+
+import functools
+from contextlib import ExitStack
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tierd_client import private, shield
+from tierd_client.hooks import checkpoints, ops
+from tierd_client.hooks.activations import Activations
+from tierd_client.hooks.gradients import Gradients
+from tierd_client.hooks.modules import Modules
+from tierd_client.hooks.optimizer import OptimizerHooks
+from tierd_client.hooks.state import ModelState, Tracked
+from tierd_client.runtime import Runtime
+
+
+class Training:
+    """A step ends when every optimizer has stepped, or one steps again.
+
+    Passes that build no graph, and all passes of a job without an optimizer, end when the module that
+    began them is called again.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.steps = 0
+        self.state = ModelState(runtime)
+        self._runtime = runtime
+        self._activations = Activations(runtime)
+        self._gradients = Gradients(runtime, self.state)
+        self.modules = Modules(runtime, self.state, self._activations, self._gradients)
+        self._optimizers: list[OptimizerHooks] = []
+        self._stepped: set[OptimizerHooks] = set()
+        self._called: set[int] = set()
+        self._undo = undo = ExitStack()
+
+        self.modules.before_pass = self._before_pass
+        if runtime.options.step_in_backward:
+            self._gradients.consume = self._consume
+        ops.start(runtime)
+        undo.callback(ops.stop, runtime)
+        undo.callback(self.state.remove_hooks)
+        undo.callback(runtime.scopes.close_from, 0)
+        undo.callback(shield.defer_interrupts, False)
+        undo.enter_context(checkpoints.STATE_DICT)
+        undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self.modules.enter))
+        undo.enter_context(
+            nn.modules.module.register_module_forward_hook(self.modules.leave, always_call=True)
+        )
+
+    def add(self, models: list[nn.Module], optimizers: list[Optimizer]) -> None:
+        runtime = self._runtime
+        with runtime.shield, private.unguarded():
+            for model in models:
+                self.modules.add(model)
+            for optimizer in optimizers:
+                if any(hooks.ref() is optimizer for hooks in self._optimizers):
+                    continue
+                hooks = OptimizerHooks(runtime, self.state, self._gradients, optimizer, len(self._optimizers))
+                hooks.on_step = functools.partial(self._on_step, hooks)
+                hooks.install(optimizer, self._undo)
+                checkpoints.OptimizerCheckpoints(runtime, self.state).install(optimizer, self._undo)
+                hooks.adopt(optimizer)
+                self._optimizers.append(hooks)
+            runtime.budget.make_room(0)
+            runtime.budget.require(0, "The job")
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def _consume(self, tracked: Tracked, parameter: Tensor) -> bool:
+        return any(hooks.consume(tracked, parameter) for hooks in self._optimizers)
+
+    def _before_pass(self, site: int) -> None:
+        trained = self._activations.loaded_any or self._gradients.produced_any
+        if trained and not self._optimizers:
+            self._end_step(counts=True)
+        elif site in self._called and not trained and not self._activations.saved_any:
+            self._end_step(counts=not self._optimizers)
+        self._called.add(site)
+
+    def _on_step(self, hooks: OptimizerHooks) -> None:
+        again = hooks in self._stepped
+        self._stepped.add(hooks)
+        if again or all(other in self._stepped or other.ref() is None for other in self._optimizers):
+            self._end_step(counts=True)
+
+    def _end_step(self, *, counts: bool) -> None:
+        runtime = self._runtime
+        runtime.pacer.end()
+        self._activations.new_step()
+        self._gradients.produced_any = False
+        self._stepped.clear()
+        self._called.clear()
+        self.steps += counts
+        if counts:
+            self.state.forget_dead()
+            runtime.mover.release_idle()
+        runtime.link.report_soon()

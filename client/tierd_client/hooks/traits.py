@@ -1,0 +1,160 @@
+"""Finding out how an optimizer can be split, by trying a copy of it on a few tiny parameters."""
+
+import copy
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tierd_client import private
+from tierd_client.hooks import stepping
+from tierd_client.hooks.stepping import Stepper
+from tierd_client.units import tensors_in
+
+_GRADIENT_SCALES = (1e-3, 1.0, 1e3, 1.0)
+"""One for each step of a trial, so that clipping by a global norm shows."""
+_PIECE = 64
+
+
+@dataclass(frozen=True)
+class Traits:
+    per_parameter: bool
+    """Stepping its parameters one by one gives the same bits as stepping them together."""
+    element_wise: bool
+    """So does stepping each parameter in pieces."""
+    state_ratio: float
+    """Bytes of state for each byte of parameter."""
+
+
+def find(optimizer: Optimizer, kwargs: dict[str, Any], *, with_closure: bool) -> Traits:
+    def attempt(how: Callable[["_Trial"], None]) -> "_Trial | None":
+        try:
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+                trial = _Trial(optimizer, kwargs, with_closure)
+                trial.run(how)
+        except Exception:  # Whatever it cannot do on the copy, it is not asked to do for real.
+            return None
+        return trial
+
+    whole = attempt(_Trial.whole)
+    if whole is None:
+        return Traits(False, False, 2.0)
+    parts = attempt(_Trial.in_parts) if whole.closure_calls <= len(_GRADIENT_SCALES) else None
+    per_parameter = parts is not None and _same(whole.outcome(), parts.outcome())
+    pieces = attempt(_Trial.in_pieces) if per_parameter and not whole.drew_random else None
+    element_wise = pieces is not None and _same(whole.outcome(), pieces.outcome())
+    # Smaller entries, such as Adafactor's factors, are nothing beside a parameter of real size.
+    state_bytes = sum(
+        tensor.nbytes
+        for parameter in whole.all
+        for tensor in tensors_in(whole.twin.state.get(parameter, {}).values())
+        if tensor.numel() >= parameter.numel()
+    )
+    return Traits(per_parameter, element_wise, state_bytes / sum(p.nbytes for p in whole.all))
+
+
+class _Trial:
+    def __init__(self, optimizer: Optimizer, kwargs: dict[str, Any], with_closure: bool) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._kwargs, self._with_closure = kwargs, with_closure
+        self.closure_calls = 0
+        self.drew_random = False
+        self.twin = twin = object.__new__(type(optimizer))
+
+        # A list of the real parameters, however it is kept, must not be copied or stepped.
+        memo: dict[int, Any] = {id(optimizer): twin}
+        groups = []
+        for group in optimizer.param_groups:
+            kinds = dict.fromkeys((p.dim(), p.dtype) for p in group["params"] if p.requires_grad)
+            tiny = [self._tiny(dim, dtype, which) for dim, dtype in kinds for which in range(2)]
+            memo[id(group["params"])] = tiny
+            memo |= {id(p): self._tiny(p.dim(), p.dtype, 0) for p in group["params"]}
+            groups.append(
+                {**copy.deepcopy({k: v for k, v in group.items() if k != "params"}), "params": tiny}
+            )
+            if "lr" in group and not group["lr"]:  # As at the start of a warm-up.
+                groups[-1]["lr"] = groups[-1]["lr"] + 0.01
+        memo[id(optimizer.param_groups)], memo[id(optimizer.state)] = groups, defaultdict(dict)
+        for name, value in vars(optimizer).items():
+            if name.endswith("_hooks"):
+                setattr(twin, name, type(value)())
+            elif name not in ("step", "found_inf", "grad_scale"):
+                setattr(twin, name, copy.deepcopy(value, memo))
+        self.all = [parameter for group in groups for parameter in group["params"]]
+
+    def _tiny(self, dim: int, dtype: torch.dtype, which: int) -> Tensor:
+        shape = (*[2] * (dim - 1), _PIECE * (2 + which))[-dim:] if dim else ()
+        return torch.nn.Parameter(
+            self._random(shape, dtype), requires_grad=dtype.is_floating_point or dtype.is_complex
+        )
+
+    def _random(self, shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device="cpu").to(dtype)
+
+    def run(self, how: Callable[["_Trial"], None]) -> None:
+        before = torch.get_rng_state()
+        for scale in _GRADIENT_SCALES:
+            for index, parameter in enumerate(self.all, start=1):
+                parameter.grad = self._random(parameter.shape, parameter.dtype) * (scale * index)
+            how(self)
+        self.drew_random = not torch.equal(before, torch.get_rng_state())
+
+    def _closure(self) -> Tensor:
+        self.closure_calls += 1
+        return torch.tensor(1.0 / self.closure_calls)
+
+    def whole(self, optimizer: Optimizer | None = None) -> None:
+        closure = {"closure": self._closure} if self._with_closure else {}
+        private.bare_step(self.twin)(optimizer or self.twin, **self._kwargs, **closure)
+
+    def in_parts(self) -> None:
+        stepper = Stepper(self.twin, self._kwargs)
+        for group in self.twin.param_groups:
+            for parameter in group["params"]:
+                stepper.step(group, [parameter])
+        self.whole(stepping.hollow(self.twin))
+
+    def in_pieces(self) -> None:
+        stepper = Stepper(self.twin, self._kwargs)
+        for group in self.twin.param_groups:
+            for parameter in group["params"]:
+                state, update = self.twin.state[parameter], functools.partial(stepper.update, group)
+                self.twin.state[parameter] = _update_in_pieces(update, parameter, state)
+
+    def outcome(self) -> list[Any]:
+        """Besides weights and state, all that a step might count or sum for a group or for the whole."""
+        own = {k: v for k, v in vars(self.twin).items() if k not in ("state", "param_groups")}
+        states = [self.twin.state.get(parameter, {}) for parameter in self.all]
+        shared = [value for key, value in self.twin.state.items() if not isinstance(key, Tensor)]
+        return [self.twin.param_groups, states, shared, own]
+
+
+def _update_in_pieces(update: stepping.Update, parameter: Tensor, state: stepping.State) -> stepping.State:
+    assert parameter.grad is not None
+    if not parameter.dim():
+        update(parameter.detach(), parameter.grad, state)
+        return state
+    sliced = [key for key, value in state.items() if getattr(value, "shape", None) == parameter.shape]
+    results = []
+    for start in range(0, parameter.numel(), _PIECE):
+        piece = slice(start, start + _PIECE)
+        results.append(stepping.fresh_scalars(state, sliced) | {k: state[k].view(-1)[piece] for k in sliced})
+        update(parameter.detach().view(-1)[piece], parameter.grad.view(-1)[piece], results[-1])
+    joined = [key for key, value in results[0].items() if getattr(value, "shape", None) == (_PIECE,)]
+    return results[-1] | {key: torch.cat([r[key] for r in results]).view(parameter.shape) for key in joined}
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+    if isinstance(one, dict) and isinstance(other, dict):
+        return len(one) == len(other) and all(key in other and _same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    return bool(one == other) if isinstance(one, int | float | str) else type(one) is type(other)

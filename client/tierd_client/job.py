@@ -1,0 +1,189 @@
+"""The job: the one object that users hold."""
+
+import contextlib
+import dataclasses
+import secrets
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tierd import protocol
+from tierd.errors import SettingError
+from tierd.status import JobStatus
+from tierd_client import devices, launch, manual, private, process
+from tierd_client.hooks.building import building
+from tierd_client.hooks.training import Training
+from tierd_client.manual import Place, Subject
+from tierd_client.monitor import Monitor
+from tierd_client.options import Options, listed
+from tierd_client.report import Reporter
+from tierd_client.runtime import Runtime
+from tierd_client.stored import Stored
+
+Models = nn.Module | Sequence[nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer] | None
+_jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
+
+
+def attach(model: Models, optimizer: Optimizers = None, **options: Any) -> "Job":
+    """Train `model` within `memory=`. The loop stays as it is. See docs/client.md for the options."""
+    _check(model, optimizer)
+    return Job(**options).attach(model, optimizer)
+
+
+class Job:
+    """One training run's share of the pool. A context manager; it is also closed at exit."""
+
+    def __init__(self, **options: Any) -> None:
+        private.check()
+        parsed = Options.parse(options)
+        device = devices.open_device(parsed.device)
+        hello = protocol.Hello(
+            secrets.token_hex(4), parsed.name, device.id, parsed.memory, device.used_bytes()
+        )
+        with contextlib.ExitStack() as undo:
+            link = launch.join(parsed, hello)
+            undo.callback(link.close)
+            self._runtime = runtime = Runtime(parsed, device, link)
+            undo.callback(runtime.mover.close)
+            device.set_frugal(True)
+            undo.callback(device.set_frugal, False)
+            undo.callback(Monitor(runtime).close)
+            undo.callback(runtime.residency.close)
+            self._training = Training(runtime)
+            undo.callback(self._training.remove)
+            self._undo = undo.pop_all()
+
+        self._reporter = Reporter(runtime, self._training)
+        self._final: JobStatus | None = None
+        runtime.pacer.on_planned = self._reporter.announce
+        link.report = self._reporter.report
+        link.claims = lambda: [lease.claim() for lease in runtime.mover.leases]
+        link.flush()
+        process.OPEN[runtime] = self.close
+        _jobs.add(self)
+
+    def attach(self, model: Models, optimizer: Optimizers = None) -> Self:
+        """Add models and optimizers. If that fails, the job is closed and they work as before."""
+        models, optimizers = _check(model, optimizer)
+        with self._locked():
+            if self._runtime.options.step_in_backward and not optimizers:
+                self.close()
+                raise SettingError("step_in_backward=True needs the optimizer: pass it to attach.")
+        for other in [job for job in _jobs if job is not self and job._runtime.active]:
+            if any(other._training.modules.knows(module) for m in models for module in m.modules()):
+                other.close()  # As when a notebook's cell runs again.
+        try:
+            self._training.add(models, optimizers)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Construct or load, within the limit, a model that does not fit."""
+        self._check_open()
+        with building(self._runtime, self._training.state):
+            yield
+
+    def evict(self, subject: Subject, to: str | None = None) -> None:
+        """Move a tensor, or a module's tensors, off the device, and wait for that. It ends a pin."""
+        with self._locked():
+            manual.evict(self._runtime, subject, to)
+
+    def prefetch(self, subject: Subject) -> None:
+        """Start to bring it back."""
+        with self._locked():
+            manual.prefetch(self._runtime, subject)
+
+    def pin(self, subject: Subject) -> None:
+        """Bring it back, and keep it on the device until it is evicted by hand."""
+        with self._locked():
+            manual.pin(self._runtime, subject)
+
+    def where(self, subject: Subject) -> Place:
+        """Its tier, or "mixed" for a module whose tensors are in several."""
+        with self._runtime.shield, private.unguarded():
+            return manual.where(self._runtime, subject)
+
+    def put(self, array: Any) -> Stored:
+        """Store a copy of a torch or NumPy array. The handle has `prefetch`, `get` and `free`."""
+        self._check_open()
+        return Stored(self._runtime, array)
+
+    def stats(self) -> dict[str, Any]:
+        """This job's entry of `/v1/status`."""
+        return dataclasses.asdict(self._status())
+
+    def report(self) -> str:
+        """A short table for people."""
+        return self._reporter.table(self._status())
+
+    def detach(self) -> None:
+        """Bring everything back, whatever the limit, remove every hook, and close."""
+        runtime = self._runtime
+        if runtime.active:
+            with self._locked():
+                for unit in list(runtime.roster.units):
+                    runtime.residency.want(unit)
+            self.close()
+
+    def close(self) -> None:
+        """Release all but the extents of away tensors that still live, which stay readable."""
+        runtime = self._runtime
+        if not runtime.active:
+            return
+        with runtime.shield, private.unguarded():
+            runtime.pacer.take_plan()
+            if runtime.pacer.plan:
+                self._reporter.announce(runtime.pacer.plan)
+            self._final = dataclasses.replace(self._reporter.status(), state="closed")
+            runtime.active = False
+            del process.OPEN[runtime]
+            self._undo.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _status(self) -> JobStatus:
+        if self._final:
+            return self._final
+        if self._runtime.active:
+            with self._locked():
+                self._runtime.residency.collect()
+                self._runtime.pacer.take_plan()
+            self._runtime.link.flush()
+        return self._reporter.status()
+
+    def _check_open(self) -> None:
+        if not self._runtime.active:
+            raise SettingError("This job is closed, or belongs to the parent process. Attach a new one.")
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._check_open()
+        with self._runtime.shield, private.unguarded():
+            self._runtime.scopes.heal()
+            yield
+
+
+def _check(model: Models, optimizer: Optimizers) -> tuple[list[nn.Module], list[Optimizer]]:
+    models, optimizers = listed(model), [] if optimizer is None else listed(optimizer)
+    for values, wanted, name in ((models, nn.Module, "model"), (optimizers, Optimizer, "optimizer")):
+        for value in values:
+            if not isinstance(value, wanted):
+                raise SettingError(
+                    f"{name} must be a torch {wanted.__name__} or a list of them, not {type(value).__name__}."
+                )
+    for device in {parameter.device for m in models for parameter in m.parameters()}:
+        if device != torch.device("meta"):
+            devices.open_device(device)
+    return models, optimizers

@@ -1,0 +1,117 @@
+"""The job's side of the socket. One thread does all the talking, so the loop never has to."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tierd import protocol
+from tierd.connection import ANSWER_SECONDS, Connection, RefusedError
+from tierd.errors import DaemonError
+from tierd.sizes import Limit
+
+log = logging.getLogger("tierd")
+R = TypeVar("R")
+Answer = tuple[R, int | None]
+_REPORT_SECONDS = 0.5
+_PROMPT_REPORT_SECONDS = 0.05
+_FLUSH_SECONDS = 2.0
+
+
+class Link:
+    def __init__(self, connection: Connection, hello: protocol.Hello) -> None:
+        welcome, _ = connection.ask(hello, protocol.Welcome)
+        self.job, self.drives = welcome.job, welcome.drives
+        self.report: Callable[[], protocol.Report] | None = None
+        self.claims: Callable[[], Sequence[protocol.LeaseRequest]] = tuple
+        self._hello = replace(hello, memory=Limit(self.job.memory_limit_bytes))
+        self._path = connection.path
+        self._connection: Connection | None = connection
+        self._queue: queue.SimpleQueue[tuple[protocol.Request | None, type, Future[Any]] | None]
+        self._queue = queue.SimpleQueue()
+        self._reported_at = 0.0
+        self._closing = False
+        self._thread = threading.Thread(target=self._talk, name="tierd-link", daemon=True)
+        self._thread.start()
+
+    def send(self, request: protocol.Request | None, reply_type: type[R]) -> Future[Answer[R]]:
+        """None stands for a report, which is made when its turn comes."""
+        future: Future[Answer[R]] = Future()
+        self._queue.put((request, reply_type, future))
+        return future
+
+    def ask(self, request: protocol.Request, reply_type: type[R]) -> Answer[R]:
+        try:
+            return self.send(request, reply_type).result(ANSWER_SECONDS)
+        except TimeoutError:
+            raise DaemonError(f"The daemon at {self._path} has stopped answering. Restart it.") from None
+
+    def report_soon(self) -> None:
+        if time.monotonic() - self._reported_at > _PROMPT_REPORT_SECONDS and self._queue.empty():
+            self.send(None, protocol.Noted)
+
+    def flush(self) -> None:
+        """Bring the daemon's figures up to date, if it answers."""
+        with contextlib.suppress(DaemonError, TimeoutError):
+            self.send(None, protocol.Noted).result(_FLUSH_SECONDS)
+
+    def close(self) -> None:
+        self.flush()
+        self._closing = True
+        self._queue.put(None)
+        if connection := self._connection:
+            connection.interrupt()
+        self._thread.join(_FLUSH_SECONDS)
+
+    def close_socket(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _talk(self) -> None:
+        while not self._closing:
+            try:
+                item = self._queue.get(timeout=_REPORT_SECONDS)
+            except queue.Empty:
+                item = None, protocol.Noted, Future()
+            if item is not None:
+                request, reply_type, future = item
+                try:
+                    future.set_result(self._exchange(request, reply_type))
+                except DaemonError as error:
+                    future.set_exception(error.with_traceback(None))
+        self.close_socket()
+
+    def _exchange(self, request: protocol.Request | None, reply_type: type[R]) -> Answer[R]:
+        connection = self._connection or self._rejoin()
+        if request is None:
+            if self.report is None:
+                raise DaemonError("The job has nothing to report yet.")
+            self._reported_at = time.monotonic()
+            request = self.report()
+        try:
+            return connection.ask(request, reply_type, patient=True)
+        except RefusedError:
+            raise
+        except DaemonError:
+            self.close_socket()
+            if not self._closing:
+                log.warning("tierd: the daemon at %s is gone. The job goes on, and will rejoin.", self._path)
+            raise
+
+    def _rejoin(self) -> Connection:
+        connection = self._connection = Connection(self._path)
+        try:
+            connection.ask(self._hello, protocol.Welcome)
+            for claim in self.claims():
+                with contextlib.suppress(RefusedError):  # The new daemon may have other drives.
+                    connection.ask(claim, protocol.Lease)
+        except DaemonError:
+            self.close_socket()
+            raise
+        return connection

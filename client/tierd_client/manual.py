@@ -1,0 +1,101 @@
+"""The calls by hand: evicting, prefetching, pinning and locating tensors and modules."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from tierd.errors import DriveError, SettingError, unknown
+from tierd_client import adoption, private
+from tierd_client.runtime import Runtime
+from tierd_client.units import Kind, Member, Unit
+
+Subject = Tensor | nn.Module
+Place = Literal["device", "host", "nvme", "mixed"]
+
+
+def evict(runtime: Runtime, subject: Subject, to: str | None) -> None:
+    if to == "host":
+        raise SettingError("A job on the CPU has no host tier, since its device is RAM. Evict to 'nvme'.")
+    if to not in (None, "nvme"):
+        raise unknown("tier", to, ("host", "nvme"))
+    by_unit = _by_unit(_members(runtime, subject))
+    residency = runtime.residency
+    for unit, members in by_unit.items():
+        for member in members:
+            member.pinned = False
+        residency.finish_leaving(unit)
+        residency.evict(unit, force=True, only=members)
+    for unit in by_unit:
+        residency.finish_leaving(unit)
+
+    for member in (m for members in by_unit.values() for m in members if not m.away):
+        if member.can_leave(force=True) and not member.unit.holds:
+            raise DriveError(f"Cannot evict {member.name}, which stays in memory: {runtime.mover.trouble}.")
+        if isinstance(subject, Tensor):
+            why = "it is in use" if member.unit.holds else "NumPy or another library may hold its address"
+            raise SettingError(f"Cannot evict {member.name}: {why}.")
+    runtime.link.report_soon()
+
+
+def prefetch(runtime: Runtime, subject: Subject) -> list[Unit]:
+    units = runtime.units_of(_tensors(subject))
+    scope = runtime.inner_scope(units)
+    runtime.scopes.enter(scope)
+    try:
+        for unit in units:
+            runtime.pacer.touch(unit)
+            runtime.pacer.make_room(0 if unit.landing else unit.away_bytes, 0, "A prefetch")
+            runtime.residency.prefetch(unit)
+    finally:
+        runtime.leave(scope)
+    return units
+
+
+def pin(runtime: Runtime, subject: Subject) -> None:
+    members = _members(runtime, subject, strict=False)
+    for unit in prefetch(runtime, subject):
+        runtime.residency.want(unit)
+    for member in members:
+        member.pinned = True
+
+
+def where(runtime: Runtime, subject: Subject) -> Place:
+    runtime.residency.collect()
+    members = [runtime.member(tensor) for tensor in _tensors(subject)]
+    # One that is on its way in counts as here: using it costs no more than the wait.
+    away = {m is not None and m.away and m not in m.unit.moving for m in members}
+    return "mixed" if len(away) > 1 else "nvme" if True in away else "device"
+
+
+def _tensors(subject: Subject) -> list[Tensor]:
+    if isinstance(subject, Tensor):
+        return [subject]
+    if isinstance(subject, nn.Module):
+        return [t for t in (*subject.parameters(), *subject.buffers()) if _has_bytes(t)]
+    raise SettingError(f"Expected a tensor or a module, not {type(subject).__name__}.")
+
+
+def _has_bytes(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.numel() > 0
+
+
+def _members(runtime: Runtime, subject: Subject, *, strict: bool = True) -> list[Member]:
+    members = []
+    for tensor in filter(_has_bytes, _tensors(subject)):
+        storage = adoption.can_adopt(runtime, tensor)
+        if storage is not None:
+            name = f"a tensor of shape {tuple(tensor.shape)}"
+            unit = Unit(None, Kind.OTHER, automatic=False)
+            members.append(adoption.adopt(runtime, tensor, storage, name, unit))
+        elif strict and subject is tensor:
+            plain = private.plain_storage(tensor) is not None
+            why = "it is shared, on another device, or another job's" if plain else "it has no single storage"
+            raise SettingError(f"Cannot evict this tensor: {why}.")
+    return list(dict.fromkeys(members))
+
+
+def _by_unit(members: list[Member]) -> dict[Unit, list[Member]]:
+    by_unit: dict[Unit, list[Member]] = {}
+    for member in members:
+        by_unit.setdefault(member.unit, []).append(member)
+    return by_unit

@@ -1,0 +1,88 @@
+"""A job's options, checked before anything is touched."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tierd.config import DriveSetting
+from tierd.errors import SettingError, unknown
+from tierd.sizes import Limit, parse_limit
+from tierd_client.units import Kind
+
+OFFLOADS = {
+    "activations": Kind.ACTIVATION,
+    "parameters": Kind.PARAMETER,
+    "gradients": Kind.GRADIENT,
+    "optimizer": Kind.OPTIMIZER,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: Limit | None
+    host_memory: Limit | None
+    drives: tuple[DriveSetting, ...] | None
+    offload: frozenset[Kind]
+    device: torch.device
+    step_in_backward: bool
+    master_weights: bool
+    verify: bool
+    name: str
+    daemon: Path | None
+
+    @staticmethod
+    def parse(given: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in fields(Options)]
+        for name in given:
+            if name not in known:
+                raise unknown("option", name, known)
+        given = {name: value for name, value in given.items() if value is not None}
+
+        def typed(name: str, types: Any, wanted: str, default: Any) -> Any:
+            if name in given and not isinstance(given[name], types):
+                raise SettingError(f"{name}= must be {wanted}, not {given[name]!r}.")
+            return given.get(name, default)
+
+        def limit(name: str) -> Limit | None:
+            return parse_limit(given[name], f"{name}=") if name in given else None
+
+        offload = listed(given.get("offload", OFFLOADS))
+        for name in offload:
+            if not isinstance(name, str) or name not in OFFLOADS:
+                raise unknown("offload", name, OFFLOADS)
+        daemon = typed("daemon", str | os.PathLike, "the path of a socket", None)
+        return Options(
+            memory=limit("memory"),
+            host_memory=limit("host_memory"),
+            drives=tuple(map(DriveSetting.parse, listed(given["drives"]))) if "drives" in given else None,
+            offload=frozenset(OFFLOADS[name] for name in offload),
+            device=_device(given.get("device", "cpu")),
+            step_in_backward=typed("step_in_backward", bool, "True or False", False),
+            master_weights=typed("master_weights", bool, "True or False", False),
+            verify=typed("verify", bool, "True or False", False),
+            name=typed("name", str, "a string", _script_name()).encode(errors="replace").decode(),
+            daemon=None if daemon is None else Path(daemon).expanduser().absolute(),
+        )
+
+
+def listed(value: Any) -> list[Any]:
+    """The items of a collection, or the one item that stands in for it."""
+    single = isinstance(value, str | torch.nn.Module | torch.Tensor) or not isinstance(value, Iterable)
+    return [value] if single else list(value)
+
+
+def _script_name() -> str:
+    stem = Path(sys.argv[0]).stem if sys.argv else ""
+    return stem if stem and not stem.startswith(("-", "__")) else "python"
+
+
+def _device(value: Any) -> torch.device:
+    try:
+        return torch.device(value)
+    except (RuntimeError, TypeError):
+        raise SettingError(f"device= must name a torch device, such as 'cpu', not {value!r}.") from None

@@ -1,0 +1,116 @@
+"""What a job tells: its figures, its one log line, and its table for people."""
+
+import logging
+import sys
+from dataclasses import replace
+
+from tierd import protocol
+from tierd.plan.trace import Plan
+from tierd.sizes import format_size
+from tierd.status import JobFigures, JobStatus
+from tierd.text import columns, printable
+from tierd_client.hooks.training import Training
+from tierd_client.runtime import Runtime
+
+log = logging.getLogger("tierd")
+_DAY_SECONDS = 86_400
+
+
+class Reporter:
+    def __init__(self, runtime: Runtime, training: Training) -> None:
+        self._runtime, self._training = runtime, training
+        self._announced = self._warned_of_overshoot = False
+
+    def report(self) -> protocol.Report:
+        """Safe on any thread."""
+        runtime = self._runtime
+        drives = tuple(lease.use() for lease in runtime.mover.leases)
+        plan, residency, peak = runtime.pacer.plan, runtime.residency, runtime.device.peak_bytes()
+        figures = JobFigures(
+            steps=self._training.steps,
+            planned=plan is not None,
+            step_seconds=runtime.pacer.step_seconds,
+            predicted_step_seconds=plan.step_seconds if plan else None,
+            device_bytes=runtime.device.used_bytes(),
+            peak_bytes=peak,
+            overshoot_bytes=max(0, peak - runtime.budget.limit_bytes),
+            nvme_bytes=sum(use.used_bytes for use in drives),
+            written_bytes=sum(use.written_bytes for use in drives),
+            evicted_bytes=residency.evicted_bytes,
+            fetched_bytes=residency.fetched_bytes,
+            stall_seconds=residency.stall_seconds,
+            hook_seconds=max(0.0, runtime.shield.seconds - residency.stall_seconds),
+        )
+        if figures.overshoot_bytes and figures.steps and not self._warned_of_overshoot:
+            self._warned_of_overshoot = True
+            log.warning("tierd: the job has gone %s over its limit.", format_size(figures.overshoot_bytes))
+        return protocol.Report(figures, drives)
+
+    def status(self) -> JobStatus:
+        return replace(self._runtime.link.job, **vars(self.report().figures))
+
+    def announce(self, plan: Plan) -> None:
+        if self._announced:
+            return
+        self._announced = True
+        link, daily = self._runtime.link, _daily_bytes(plan)
+        line = (
+            f"tierd: {printable(link.job.name)} is planned: device {format_size(plan.peak_bytes)}, host 0 B, "
+            f"nvme {format_size(plan.away_bytes)}; predicted step {plan.step_seconds:.3g} s; "
+            f"drive writes {format_size(daily)} per day"
+        )
+        capacity = self._runtime.mover.disk_bytes()
+        if capacity and daily > capacity:
+            log.warning(
+                "%s. Warning: that is %.1f times the drive's capacity a day, and wears it. "
+                "A higher memory= writes less.",
+                line,
+                daily / capacity,
+            )
+        else:
+            log.info("%s", line)
+
+    def table(self, status: JobStatus) -> str:
+        plan, runtime = self._runtime.pacer.plan, self._runtime
+        peak = f"{format_size(status.peak_bytes)} of {format_size(status.memory_limit_bytes)}"
+        if status.overshoot_bytes:
+            peak += f" ({format_size(status.overshoot_bytes)} over)"
+        step = f"{status.steps}" + (
+            f", the last in {status.step_seconds:.3g} s" if status.step_seconds else ""
+        )
+        rows = [
+            ("job", f"{status.name} ({status.id}) on {status.device}, {status.state}"),
+            ("steps", step + (f"; {plan.step_seconds:.3g} s predicted" if plan else "; no plan yet")),
+            ("peak memory", peak),
+            ("on drives", format_size(status.nvme_bytes)),
+            ("evicted", format_size(status.evicted_bytes)),
+            ("fetched", format_size(status.fetched_bytes)),
+            (
+                "written",
+                format_size(status.written_bytes)
+                + (f"; {format_size(_daily_bytes(plan))} per day" if plan else ""),
+            ),
+            ("stalled", f"{status.stall_seconds:.2f} s"),
+        ]
+        for lease in runtime.mover.leases:
+            reason = lease.space.file.buffered_reason
+            path = f"buffered, since {reason}" if reason else "direct"
+            rows.append(("drive", f"{lease.drive.path}: {lease.failure or path}"))
+        return columns(rows)
+
+
+def _daily_bytes(plan: Plan) -> float:
+    return plan.written_bytes * _DAY_SECONDS / plan.step_seconds if plan.step_seconds else 0.0
+
+
+class _UnlessConfigured(logging.Handler):
+    """Python's own last resort drops the plan's line, which is not a warning."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and log.handlers == [self]:
+            print(self.format(record), file=sys.stderr)
+
+
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+log.addHandler(_UnlessConfigured())

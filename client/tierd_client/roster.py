@@ -1,0 +1,64 @@
+"""Which storages a job manages, and in which units."""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+
+from torch import UntypedStorage
+
+from tierd_client.units import MEMBERS, Keeper, Kind, Member, StorageRef, Unit, member_for
+
+
+class Roster:
+    def __init__(self, keeper: Keeper, offload: frozenset[Kind]) -> None:
+        self.units: dict[Unit, None] = {}
+        """Those with members, in the order of their first."""
+        self.by_key: dict[Hashable, Unit] = {}
+        self.resident_bytes = 0
+        self.dead: deque[StorageRef] = deque()
+        """Filled by weak references. Their callback runs no Python, which could swallow a Ctrl-C."""
+        self.on_removed: Callable[[Member], None] | None = None
+        self._keeper, self._offload = keeper, offload
+
+    def new_unit(self, key: Hashable, kind: Kind) -> Unit:
+        unit = self.by_key[key] = Unit(key, kind, automatic=kind in self._offload)
+        return unit
+
+    def unit(self, key: Hashable, kind: Kind) -> Unit:
+        return self.by_key.get(key) or self.new_unit(key, kind)
+
+    def find(self, storage: UntypedStorage | None) -> Member | None:
+        member = member_for(storage)
+        return member if member is not None and member.keeper is self._keeper else None
+
+    def add(self, storage: UntypedStorage, name: str, unit: Unit) -> Member:
+        member = MEMBERS[id(storage)] = Member(storage, name, unit, self._keeper, self.dead.append)
+        unit.members.append(member)
+        unit.nbytes += member.nbytes
+        self.resident_bytes += member.nbytes
+        self.units[unit] = None
+        return member
+
+    def remove(self, member: Member) -> None:
+        unit = member.unit
+        if member not in unit.members:
+            return
+        if MEMBERS.get(member.key) is member:
+            del MEMBERS[member.key]
+        unit.members.remove(member)
+        if self.on_removed:
+            self.on_removed(member)
+        self.set_away(member, False)
+        unit.nbytes -= member.nbytes
+        self.resident_bytes -= member.nbytes
+        # The member is in a cycle with its weak reference, so its extent must not wait for it.
+        member.home = member.shadow = member.retired = member.left_source = None
+        if not unit.members:
+            del self.units[unit]
+            if unit.kind in (Kind.ACTIVATION, Kind.OTHER) and self.by_key.get(unit.key) is unit:
+                del self.by_key[unit.key]
+
+    def set_away(self, member: Member, away: bool) -> None:
+        change = (away - member.away) * member.nbytes
+        member.away = away
+        member.unit.away_bytes += change
+        self.resident_bytes -= change

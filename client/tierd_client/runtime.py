@@ -1,0 +1,107 @@
+"""The parts of one job, wired together. Hooks tell it what is used now; it does the rest."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from torch import Tensor
+
+from tierd.errors import TierdError
+from tierd_client import private
+from tierd_client.budget import Budget
+from tierd_client.devices.base import Device
+from tierd_client.link import Link
+from tierd_client.movers.direct import DriveMover
+from tierd_client.options import Options
+from tierd_client.residency import Residency
+from tierd_client.roster import Roster
+from tierd_client.scopes import Scope, Scopes
+from tierd_client.shield import Shield
+from tierd_client.steps.pacer import Pacer
+from tierd_client.units import Kind, Member, Unit
+
+T = TypeVar("T")
+
+
+class Runtime:
+    def __init__(self, options: Options, device: Device, link: Link) -> None:
+        self.options, self.device, self.link = options, device, link
+        self.shield, self.scopes = Shield(), Scopes()
+        self.mover = DriveMover(link)
+        self.roster = Roster(self, options.offload)
+        self.residency = Residency(self.roster, device, self.mover, verify=options.verify)
+        self.budget = Budget(link.job.memory_limit_bytes, device, self.roster, self.residency, self.mover)
+        self.pacer = Pacer(device, self.roster, self.residency, self.budget, link)
+        self.active = True
+        """False once the job is closed, and in a forked child."""
+        self.backward_site = "the model"
+        """The module whose backward pass ran last."""
+
+    def member(self, tensor: Tensor) -> Member | None:
+        return self.roster.find(private.plain_storage(tensor))
+
+    def units_of(self, tensors: Iterable[Tensor]) -> list[Unit]:
+        return list(dict.fromkeys(member.unit for tensor in tensors if (member := self.member(tensor))))
+
+    def who(self) -> str | None:
+        """Who is to blame if room runs out now. None outside the model, where nothing is raised."""
+        if scope := self.scopes.top:
+            return scope.name
+        return f"The backward pass of {self.backward_site}" if private.in_backward() else None
+
+    def enter(self, scope: Scope, key: Hashable | None, size: int = 0) -> None:
+        """Open `scope` with its units resident. Call it under the shield."""
+        for unit in scope.units:
+            if not unit.holds and unit.kind is not Kind.ACTIVATION:
+                for member in unit.members:
+                    member.resting_aliases = member.unknown_aliases()
+        self.scopes.enter(scope)
+        try:
+            self.pacer.use(key, scope.units, size, scope.name)
+        except BaseException:
+            self.scopes.leave(scope.subject)
+            raise
+
+    def use(self, key: Hashable | None, unit: Unit | None, size: int = 0) -> None:
+        """Make `unit` resident, for an alias of it to keep so. Call it under the shield."""
+        if unit is None:
+            self.pacer.use(key, (), size, None)
+            return
+        unit.holds += 1
+        try:
+            self.pacer.use(key, (unit,), size, self.who())
+        finally:
+            unit.holds -= 1
+
+    def inner_scope(self, units: Sequence[Unit]) -> Scope:
+        """A scope for the calling function, within the current one."""
+        outer = self.scopes.top
+        return Scope(object(), sys._getframe(1), units, self.who(), outer.site if outer else None)
+
+    def leave(self, scope: Scope) -> None:
+        with self.shield:
+            self.scopes.leave(scope.subject)
+
+    def run_with(self, tensors: Sequence[Tensor], call: Callable[[], T]) -> T:
+        """A guard's way in: make `call` with this job's share of `tensors` resident."""
+        if not self.active:
+            raise TierdError(
+                "This tensor was away when the process forked, and only the parent can fetch it. "
+                "Call job.pin() on tensors that DataLoader workers use."
+            )
+        with self.shield:
+            self.scopes.heal()
+            scope = self.inner_scope(self.units_of(tensors))
+            self.enter(scope, None)
+        try:
+            return call()
+        finally:
+            self.leave(scope)
+
+    def expose(self, member: Member) -> None:
+        """An alias without a guard is about to be made, so the member must not be halfway out."""
+        if not self.active:
+            self.run_with((), lambda: None)
+        with self.shield:
+            if member in member.unit.moving and not member.flagged:
+                self.residency.finish_leaving(member.unit)

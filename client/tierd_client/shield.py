@@ -1,0 +1,82 @@
+"""The runtime's one lock. It also holds Ctrl-C back, so that no transition is left half done."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_Handler = Callable[[int, FrameType | None], Any]
+_main_depth = 0
+_held_back: Callable[[], Any] | None = None
+
+
+class _Deferring:
+    """Stands in front of the program's own SIGINT handler."""
+
+    def __init__(self, handler: _Handler) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        global _held_back
+        if _main_depth and _held_back is None:
+            _held_back = lambda: self.handler(number, frame)  # noqa: E731
+        else:  # A second Ctrl-C gets through, in case a drive hangs.
+            _held_back = None
+            self.handler(number, frame)
+
+
+def defer_interrupts(defer: bool) -> None:
+    """Called for each forward pass, since notebooks put their own handler back before each cell."""
+    if threading.current_thread() is threading.main_thread():
+        handler = signal.getsignal(signal.SIGINT)
+        if isinstance(handler, _Deferring):
+            if not defer:
+                signal.signal(signal.SIGINT, handler.handler)
+        elif defer and callable(handler):
+            signal.signal(signal.SIGINT, _Deferring(handler))
+
+
+class Shield:
+    """Re-entrant. `seconds` is the time for which it has been held."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        """For a forked child, in which the thread that held the lock does not exist."""
+        self.lock = threading.RLock()
+        self._main = threading.main_thread().ident
+        self._owner: int | None = None
+        self._depth = 0
+        self._since = 0.0
+
+    @property
+    def is_mine(self) -> bool:
+        return self._owner == threading.get_ident()
+
+    def __enter__(self) -> None:
+        global _main_depth
+        thread = threading.get_ident()
+        if thread == self._main:
+            _main_depth += 1
+        self.lock.acquire()
+        self._depth += 1
+        if self._depth == 1:
+            self._owner, self._since = thread, time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        global _main_depth, _held_back
+        on_main = self._owner == self._main
+        self._depth -= 1
+        if not self._depth:
+            self._owner = None
+            self.seconds += time.perf_counter() - self._since
+        self.lock.release()
+        if on_main:
+            _main_depth -= 1
+            if _held_back and not _main_depth:
+                deliver, _held_back = _held_back, None
+                deliver()

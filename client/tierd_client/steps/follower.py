@@ -1,0 +1,98 @@
+"""Following a script through one step. The script is advice: real memory has the last word."""
+
+import contextlib
+import heapq
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from tierd.errors import DriveError
+from tierd_client.budget import Budget
+from tierd_client.residency import Residency
+from tierd_client.roster import Roster
+from tierd_client.steps.script import NEVER, Order, Script
+from tierd_client.units import State, Unit
+
+_RETURN_OPS = 4
+"""A unit that was evicted off the plan is prefetched this many ops before its use."""
+
+
+class Follower:
+    def __init__(self, script: Script, roster: Roster, residency: Residency, budget: Budget) -> None:
+        self.script = script
+        self.position = -1
+        self.seen = 0
+        """Of the ops that every step should see."""
+        self._roster, self._residency, self._budget = roster, residency, budget
+        self._to_evict: dict[Hashable, int] = {}
+        self._to_fetch: list[Order] = []
+        self._to_fetch_later = defaultdict[int, list[Order]](list)
+
+    @property
+    def growth_bytes(self) -> int:
+        return self.script.growth_bytes[max(0, self.position)]
+
+    def reach(self, key: Hashable, size: int) -> bool:
+        """Move to the op with `key`. False if the step is not one that the script vouches for."""
+        position = self.script.position_of.get(key)
+        if position is None:
+            return False
+        in_order = position > self.position
+        self.seen += 1
+        self._advance(position)
+        return in_order and size <= self.script.sizes[position]
+
+    def reach_stray(self, units: Sequence[Unit]) -> None:
+        if units and self.position >= 0:
+            position = min(self.script.next_use(unit.key, self.position) for unit in units)
+            if position < self.script.next_sure[self.position]:
+                self._advance(position)
+
+    def finish(self) -> None:
+        self._advance(self.script.count)
+        self.position -= 1
+        self.evict()
+        self.prefetch()
+
+    def _advance(self, position: int) -> None:
+        script = self.script
+        for passed in range(min(self.position, position - 1), position):
+            for order in script.evict_after.get(passed, ()):
+                self._to_evict[order.unit_key] = order.next_use
+            for order in (*script.fetch_at.get(passed + 1, ()), *self._to_fetch_later.pop(passed + 1, ())):
+                self._to_evict.pop(order.unit_key, None)
+                heapq.heappush(self._to_fetch, order)
+        self.position = position
+
+    def evict(self) -> None:
+        """Start the evictions that are due. One whose unit is still in use is tried again later."""
+        for key, next_use in list(self._to_evict.items()):
+            unit = self._roster.by_key.get(key)
+            if unit is not None and unit.automatic and next_use > self.position:
+                with contextlib.suppress(DriveError):
+                    self._residency.evict(unit)
+                    if unit.holds or unit.away_bytes + sum(m.nbytes for m in unit.moving) < unit.nbytes:
+                        continue
+            del self._to_evict[key]
+
+    def prefetch(self) -> None:
+        """Start the prefetches that are due, by deadline, for as long as they fit."""
+        while self._to_fetch:
+            next_use, key = self._to_fetch[0].next_use, self._to_fetch[0].unit_key
+            unit = self._roster.by_key.get(key)
+            if unit is not None and next_use > self.position and unit.state in (State.AWAY, State.LEAVING):
+                if unit.away_bytes + self.growth_bytes > self._budget.free_bytes():
+                    return
+                self._residency.prefetch(unit)
+            heapq.heappop(self._to_fetch)
+
+    def rank(self, unit: Unit) -> int:
+        return -self._next_use(unit)
+
+    def forced_out(self, unit: Unit) -> None:
+        if (next_use := self._next_use(unit)) < self.script.count:
+            at = max(self.position + 1, next_use - _RETURN_OPS)
+            self._to_fetch_later[at].append(Order(next_use, unit.key))
+
+    def _next_use(self, unit: Unit) -> int:
+        current = self._roster.by_key.get(unit.key) is unit
+        return self.script.next_use(unit.key, self.position) if current else NEVER

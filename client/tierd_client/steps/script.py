@@ -1,0 +1,63 @@
+"""A plan joined to the recording that it was made for, in the form that a step looks things up in."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tierd.plan.trace import Plan
+from tierd_client.steps.recorder import Recording
+
+NEVER = 1 << 60
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Order:
+    next_use: int
+    unit_key: Hashable = field(compare=False)
+
+
+class Script:
+    def __init__(self, recording: Recording, plan: Plan) -> None:
+        ops, keys = recording.ops, recording.unit_keys
+        self.plan = plan
+        self.count = count = len(ops)
+        self.position_of = {op.key: index for index, op in enumerate(ops) if op.key is not None}
+        self.sizes = [op.size for op in ops]
+        self.uses = {keys[tensor.id]: tensor.uses for tensor in recording.trace.tensors}
+        self._persistent = {keys[tensor.id] for tensor in recording.trace.tensors if tensor.persistent}
+
+        self.next_sure, self.growth_bytes = [count] * count, [0] * count
+        """For each op, the next that every step sees, and how far memory grows before then."""
+        sure, peak = count, 0
+        for index in reversed(range(count)):
+            peak = max(peak, ops[index].peak_bytes)
+            self.next_sure[index], self.growth_bytes[index] = sure, peak - ops[index].start_bytes
+            if ops[index].key is not None:
+                sure, peak = index, 0
+
+        self.evict_after = defaultdict[int, list[Order]](list)
+        """At -1: what should be away when the step starts."""
+        self.fetch_at = defaultdict[int, list[Order]](list)
+        starts_away = set()
+        for move in plan.moves:
+            order = Order(NEVER if move.next_use is None else move.next_use, keys[move.tensor])
+            self.evict_after[move.evict_after].append(order)
+            if move.fetch_at is not None and move.fetch_at >= count:
+                order = Order(order.next_use - count, order.unit_key)
+                self.evict_after[-1].append(order)
+                starts_away.add(order.unit_key)
+            if move.fetch_at is not None:
+                self.fetch_at[move.fetch_at % count].append(order)
+        for key, uses in self.uses.items():
+            if (
+                uses and key in self._persistent and key not in starts_away
+            ):  # In case another plan ran before.
+                self.fetch_at[0].append(Order(uses[0], key))
+
+    def next_use(self, unit_key: Hashable, position: int) -> int:
+        uses = self.uses.get(unit_key, ())
+        index = bisect.bisect(uses, position)
+        if index < len(uses):
+            return uses[index]
+        return uses[0] + self.count if uses and unit_key in self._persistent else NEVER

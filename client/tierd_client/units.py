@@ -1,0 +1,183 @@
+"""What the runtime manages: storages, in units that move together.
+
+Note [Aliases]
+Torch counts the tensors that use a storage. Those that the runtime knows are a member's owners (the
+user's own tensors, which get the guard), its views (`state_dict` entries) and its handles (what
+autograd saved). Any more are unknown aliases, and mean that someone may be using the memory:
+
+- An activation with one stays. Evicting it would free nothing, and it could still change.
+- So does memory that torch cannot resize, since the alias may be a NumPy array with a raw pointer.
+- Model state waits until the aliases are back to the number that it had before its last use. Under
+  pressure it leaves anyway, and they read through its window.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum, StrEnum
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from torch import Tensor, UntypedStorage
+
+from tierd.sizes import KIB, MIB
+from tierd_client import private
+
+if TYPE_CHECKING:
+    from tierd.drive.engine import Transfer
+    from tierd_client.devices.pages import PrivateWindow
+    from tierd_client.movers.direct import Home
+
+LEAST_BYTES = 4 * KIB
+"""Smaller storages move only by hand."""
+SMALL_BYTES = MIB
+PACK_BYTES = 4 * MIB
+"""Small storages are packed into units of about this size."""
+T = TypeVar("T")
+
+
+class State(Enum):
+    RESIDENT = "resident"
+    LEAVING = "leaving"
+    AWAY = "away"
+    ARRIVING = "arriving"
+
+
+class Kind(StrEnum):
+    ACTIVATION = "activation"
+    PARAMETER = "parameter"
+    GRADIENT = "gradient"
+    OPTIMIZER = "optimizer"
+    OTHER = "other"
+
+
+class Keeper(Protocol):
+    """What a guard needs of the job that manages its tensor."""
+
+    def run_with(self, tensors: Sequence[Tensor], call: Callable[[], T]) -> T: ...
+
+    def expose(self, member: "Member") -> None: ...
+
+
+class StorageRef(weakref.ref[UntypedStorage]):
+    __slots__ = ("member",)
+    member: "Member"
+
+
+class Unit:
+    """One large storage, or a pack of small ones. It is RESIDENT only if all of them are."""
+
+    def __init__(self, key: Hashable, kind: Kind, *, automatic: bool) -> None:
+        self.key, self.kind = key, kind
+        self.automatic = automatic
+        """Whether the runtime may evict it without being asked."""
+        self.members: list[Member] = []
+        self.nbytes = self.away_bytes = 0
+        self.state = State.RESIDENT
+        self.holds = 0
+        self.last_used = 0
+        self.transfer: Transfer | None = None
+        self.moving: list[Member] = []
+        self.landing: list[UntypedStorage] = []
+
+    def is_busy(self) -> bool:
+        """Whether evicting it now would free less than half of it."""
+        stuck = (m.nbytes for m in self.members if not m.away and not m.can_leave())
+        return self.holds > 0 or 2 * sum(stuck) > self.nbytes
+
+
+class Member:
+    """One storage. Nothing here keeps it alive, so it is freed exactly when it would be without tierd."""
+
+    def __init__(
+        self, storage: UntypedStorage, name: str, unit: Unit, keeper: Keeper, on_death: Callable[[Any], None]
+    ) -> None:
+        self.ref = StorageRef(storage, on_death)
+        self.ref.member = self
+        self.key, self.nbytes = id(storage), storage.nbytes()
+        self.name, self.unit, self.keeper = name, unit, keeper
+        self.owners: list[weakref.ref[Tensor]] = []
+        self.views: list[weakref.ref[Tensor]] = []
+        self.handles: set[weakref.ref[Any]] = set()
+        self.resting_aliases = 0
+        self.visible = False
+        """Code outside the runtime can reach it, so it needs a window while it is away."""
+        self.pinned = self.away = False
+
+        self.home: Home | None = None
+        self.offset = 0
+        self.copy_is_current = False
+        """False once a write is known of. The flag or the digest tell of those that are not."""
+        self.flagged = False
+        self.digest: int | None = None
+        self.shadow: UntypedStorage | None = None
+        """While it is resident, the memory that stands in for it when it is away."""
+        self.retired: UntypedStorage | None = None
+        """An earlier shadow, into which an alias may still hold a raw pointer."""
+        self.left_source: PrivateWindow | None = None
+        """Its memory is still this part of a mapped file, though its home is now an extent."""
+
+    def live_owners(self) -> list[Tensor]:
+        return self._still_on_storage(self.owners)
+
+    def add_owner(self, tensor: Tensor) -> None:
+        if not any(ref() is tensor for ref in self.owners):
+            self.owners = [*map(weakref.ref, self.live_owners()), weakref.ref(tensor)]
+
+    def add_view(self, tensor: Tensor) -> None:
+        known = self._still_on_storage(self.views)
+        if not any(other is tensor for other in (*known, *self.live_owners())):
+            self.views = [*map(weakref.ref, known), weakref.ref(tensor)]
+
+    def _still_on_storage(self, refs: list[weakref.ref[Tensor]]) -> list[Tensor]:
+        if not refs:
+            return []
+        storage, tensors = self.ref(), (ref() for ref in refs)
+        with private.unguarded():
+            return [t for t in tensors if t is not None and t.untyped_storage() is storage]
+
+    def unknown_aliases(self) -> int:
+        """See Note [Aliases]. A tensor that dies during the count makes it too high, never too low."""
+        storage = self.ref()
+        if storage is None:
+            return 0
+        count = private.tensor_count(storage)
+        return count - len(self.handles) - len(self.live_owners()) - len(self._still_on_storage(self.views))
+
+    def is_exposed(self) -> bool:
+        """Whether a tensor without a guard can reach it."""
+        return self.unknown_aliases() > 0 or bool(self._still_on_storage(self.views))
+
+    def is_orphan(self) -> bool:
+        return not self.handles and not self.live_owners()
+
+    def can_leave(self, *, force: bool = False) -> bool:
+        storage = self.ref()
+        if storage is None or self.pinned or storage.nbytes() != self.nbytes:
+            return False
+        unknown = self.unknown_aliases()
+        if unknown <= 0:
+            return True
+        return self.visible and storage.resizable() and (force or unknown <= self.resting_aliases)
+
+
+MEMBERS: dict[int, Member] = {}
+"""Every job's, by the identity of the storage. Never by address: addresses are reused at once."""
+
+
+def member_for(storage: UntypedStorage | None) -> Member | None:
+    member = MEMBERS.get(id(storage))
+    return member if member is not None and member.ref() is storage else None
+
+
+def member_of(tensor: Tensor) -> Member | None:
+    return member_for(private.plain_storage(tensor))
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """The tensors among `values`, and in the lists among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
