@@ -69,13 +69,13 @@ class Space:
         self._allocated_bytes += nbytes
         return Extent(self.file, start, nbytes, self._freed)
 
-    def release_idle(self) -> None:
-        """Give back the empty segments in which nothing was allocated since the last call."""
+    def release_idle(self, *, at_once: bool = False) -> None:
+        """Give back empty segments: all, or those in which nothing was allocated since the last call."""
         self._merge_freed()
         for segment, end in list(self._segment_ends.items()):
             start = segment * SEGMENT_BYTES
             hole = self._holes[bisect.bisect(self._holes, (start, _ENDLESS)) - 1]
-            if segment not in self._used_lately and hole[0] <= start and end <= hole[1]:
+            if (at_once or segment not in self._used_lately) and hole[0] <= start and end <= hole[1]:
                 libc.punch(self.file.fd, start, end - start)
                 del self._segment_ends[segment]
         self._used_lately.clear()

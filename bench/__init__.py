@@ -1,0 +1,1 @@
+"""The comparisons behind docs/performance.md."""

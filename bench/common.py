@@ -1,0 +1,60 @@
+"""What the benchmarks share: a scratch folder on a real disk, and a daemon of their own."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tierd import protocol
+from tierd.connection import Connection
+from tierd.drive.disks import pick_drive
+from tierd.errors import DaemonError
+from tierd.sizes import format_size
+from tierd.status import Status
+
+
+@contextlib.contextmanager
+def scratch(needed_bytes: int) -> Iterator[Path]:
+    """A folder on the disk that `attach` would pick (set TMPDIR to choose), removed afterwards."""
+    disk = pick_drive()
+    if (free := shutil.disk_usage(disk).free) < needed_bytes:
+        sys.exit(
+            f"This benchmark needs {format_size(needed_bytes)} on {disk}, which has {format_size(free)}."
+        )
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=disk) as folder:
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def daemon(folder: Path) -> Iterator[Status]:
+    """Jobs started inside use this daemon. Its records stay in `folder`."""
+    socket = folder / "tierd.sock"
+    os.environ["TIERD_SOCKET"] = str(socket)
+    command = [sys.executable, "-m", "tierd", "serve", f"--drive={folder}", "--port=0"]
+    environment = {**os.environ, "XDG_STATE_HOME": str(folder)}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
+        try:
+            while True:
+                try:
+                    connection = Connection(socket)
+                    break
+                except DaemonError:
+                    if process.poll() is not None:
+                        raise
+                    time.sleep(0.005)
+            with contextlib.closing(connection):
+                status = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
+            yield status
+        finally:
+            process.terminate()
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f}" + (f" ({low:.{digits}f} to {high:.{digits}f})" if len(values) > 1 else "")

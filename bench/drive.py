@@ -1,0 +1,80 @@
+"""The drive path beside fio, if that is installed, for tensors of several sizes."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from bench import common
+from tierd.drive import chunks, disks
+from tierd.drive.engine import THREADS, Action, Engine, Transfer
+from tierd.drive.extents import Space
+from tierd.drive.file import DriveFile
+from tierd.sizes import GIB, KIB, MIB, format_size
+from tierd.text import columns
+
+TOTAL_BYTES = GIB
+ROUNDS = 5
+
+
+def tierd_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int) -> list[float]:
+    """Tensors start 64 bytes into a page, as torch's do. Small ones go in packs of 4 MiB."""
+    first = memory.ctypes.data + -memory.ctypes.data % 4096 + 64
+    regions = [(first + start, tensor_bytes) for start in range(0, TOTAL_BYTES, tensor_bytes)]
+    count = 4 * MIB // tensor_bytes if tensor_bytes < MIB else 1
+    space = Space(DriveFile(disks.unnamed_file(folder), str(folder)), 2 * TOTAL_BYTES)
+    with contextlib.closing(space), contextlib.closing(Engine()) as engine:
+        units = []
+        for pack in (regions[start : start + count] for start in range(0, len(regions), count)):
+            offsets, nbytes = chunks.lay_out(pack)
+            extent = space.allocate(nbytes)
+            spans = [
+                chunks.Span(space.file, extent.offset + o, *r) for o, r in zip(offsets, pack, strict=True)
+            ]
+            units.append((spans, extent))
+        speeds = []
+        for action in (Action.WRITE, Action.READ):
+            start = time.perf_counter()
+            for transfer in [engine.submit(Transfer(action, *unit)) for unit in units]:
+                engine.wait(transfer)
+                if transfer.error:
+                    raise transfer.error
+            speeds.append(TOTAL_BYTES / (time.perf_counter() - start))
+    return speeds
+
+
+def fio_speeds(folder: Path) -> list[float]:
+    share, speeds = TOTAL_BYTES // THREADS, []
+    for direction in ("write", "read"):
+        options = {"name": "bench", "filename": folder / "fio", "filesize": TOTAL_BYTES, "size": share}
+        options |= {"offset_increment": share, "numjobs": THREADS, "rw": direction, "bs": chunks.CHUNK_BYTES}
+        options |= {"direct": 1, "ioengine": "psync", "group_reporting": 1, "output-format": "json"}
+        output = subprocess.check_output(["fio", *(f"--{name}={value}" for name, value in options.items())])
+        speeds.append(json.loads(output)["jobs"][0][direction]["bw_bytes"])
+    (folder / "fio").unlink()
+    return speeds
+
+
+def main() -> None:
+    memory = np.random.default_rng(0).integers(0, 1 << 63, TOTAL_BYTES // 8 + 1024)
+    speeds = defaultdict[str, list[list[float]]](list)
+    with common.scratch(3 * TOTAL_BYTES) as folder:
+        for _ in range(ROUNDS):
+            if shutil.which("fio"):
+                speeds["fio"].append(fio_speeds(folder))
+            for size in (16 * KIB, MIB, 64 * MIB):
+                speeds[f"tensors of {format_size(size)}"].append(tierd_speeds(folder, memory, size))
+    rows = [
+        (name, *(common.spread([run[way] / 1e9 for run in runs]) for way in (0, 1)))
+        for name, runs in speeds.items()
+    ]
+    print(columns([("GB/s", "write", "read"), *rows]))
+
+
+if __name__ == "__main__":
+    main()
