@@ -36,7 +36,7 @@ class Budget:
         self._reclaimed_at = 0.0
 
     def used_bytes(self) -> int:
-        return self._device.used_bytes() + self._mover.engine.unread_bytes
+        return self._device.used_bytes() + self._mover.engine.unread_bytes - self._residency.spares.nbytes
 
     def free_bytes(self) -> int:
         return self.ceiling_bytes - self.used_bytes()
@@ -47,6 +47,16 @@ class Budget:
 
     def make_room(self, nbytes: int, ahead_bytes: int = 0) -> None:
         """Free `nbytes` under the ceiling if that can be done, and start on `ahead_bytes` more."""
+        self.make_landing_room(nbytes, ahead_bytes)
+        self.shed_spares(nbytes)
+
+    def shed_spares(self, nbytes: int) -> None:
+        """Keep only the spares that leave `nbytes` truly free."""
+        if self._residency.spares.nbytes:
+            self._residency.spares.shed(self.free_bytes() - nbytes)
+
+    def make_landing_room(self, nbytes: int, ahead_bytes: int = 0) -> None:
+        """Like `make_room`, but the room may be spares. Call `shed_spares` once the reads have theirs."""
         if self.free_bytes() >= nbytes + ahead_bytes:
             return
         residency = self._residency

@@ -24,7 +24,7 @@ class Monitor:
     def _run(self) -> None:
         runtime, seconds = self._runtime, _IDLE_SECONDS
         while not self._stop.wait(seconds):
-            if runtime.budget.free_bytes() < _NEAR_BYTES:
+            if runtime.device.used_bytes() > runtime.budget.ceiling_bytes - _NEAR_BYTES:
                 pages.trim_files()
             seconds = _STREAMING_SECONDS if pages.has_windows() else _IDLE_SECONDS
             if recorder := runtime.pacer.recorder:

@@ -22,6 +22,7 @@ from tierd_client.devices.base import Device
 from tierd_client.movers.direct import DriveMover
 from tierd_client.movers.sources import Source
 from tierd_client.roster import Roster
+from tierd_client.spares import Spares
 from tierd_client.units import Kind, Member, State, Unit
 
 _OFTEN_UNCHANGED = (Kind.PARAMETER, Kind.GRADIENT, Kind.OTHER)
@@ -32,6 +33,7 @@ class Residency:
     def __init__(self, roster: Roster, device: Device, mover: DriveMover, *, verify: bool) -> None:
         self._roster, self._device, self._mover, self._verify = roster, device, mover, verify
         self._engine = mover.engine
+        self.spares = Spares(device)
         self.leaving: deque[Unit] = deque()
         self.landing_bytes = 0
         self.evicted_bytes = self.fetched_bytes = 0
@@ -148,7 +150,7 @@ class Residency:
             if member.left_source:
                 member.left_source.drop_pages()
                 member.left_source = None
-            self._device.release(other)
+            self.spares.give(other, reusable=other.resizable() or member.has_landed)
         self._roster.set_away(member, True)
         self.evicted_bytes += member.nbytes
 
@@ -185,10 +187,15 @@ class Residency:
             self._settle(unit)
             return
         # Kernels choose their path, and so their rounding, by alignment: the shift is kept.
-        unit.landing = [self._device.allocate(member.nbytes, member.offset % 64) for member in members]
+        shapes = [(member.nbytes, member.offset % 64) for member in members]
+        spares = [self.spares.take(*shape) for shape in shapes]
+        unit.landing = [
+            self._device.allocate(*shape) if spare is None else spare
+            for shape, spare in zip(shapes, spares, strict=True)
+        ]
         self.landing_bytes += sum(member.nbytes for member in members)
         unit.state, unit.moving = State.ARRIVING, members
-        self._read(unit)
+        self._read(unit, fresh=any(spare is None for spare in spares))
 
     def want(self, unit: Unit) -> None:
         """Return when the unit is resident."""
@@ -206,14 +213,16 @@ class Residency:
         self.start_away(member)
         return memory
 
-    def _read(self, unit: Unit) -> None:
+    def _read(self, unit: Unit, *, fresh: bool) -> None:
         spans = [
             copies.span(member, memory) for member, memory in zip(unit.moving, unit.landing, strict=True)
         ]
         lacking = unit.kind in _OFTEN_UNCHANGED and any(member.digest is None for member in unit.moving)
         keep = unit.landing, [member.home for member in unit.moving]
         ready = self._device.record().synchronize
-        transfer = Transfer(Action.READ, spans, keep, ready=ready, digest=self._verify or lacking)
+        transfer = Transfer(
+            Action.READ, spans, keep, ready=ready, digest=self._verify or lacking, fresh=fresh
+        )
         unit.transfer = self._engine.submit(transfer)
 
     def _finish_arriving(self, unit: Unit) -> None:
@@ -224,7 +233,7 @@ class Residency:
                 return
             for member in strayed:
                 member.digest = None
-            self._read(unit)
+            self._read(unit, fresh=False)
             self.wait(unit.transfer)
         transfer, members, landing = unit.transfer, unit.moving, unit.landing
         assert transfer is not None
@@ -236,7 +245,7 @@ class Residency:
             if (storage := member.ref()) is not None:
                 self._device.exchange(storage, memory)
                 member.shadow = memory if memory.nbytes() else None
-                member.flagged = private.mark_unwritten(storage)
+                member.flagged, member.has_landed = private.mark_unwritten(storage), True
                 member.digest = transfer.digests[index] if transfer.digests else member.digest
                 self._settle_in(member)
         self._settle(unit)
@@ -281,6 +290,7 @@ class Residency:
 
     def close(self) -> None:
         """Let go of everything. Away storages keep their windows, and through them their extents."""
+        self.spares.shed(0)
         for unit in list(self._roster.units):
             self.turn_back(unit)
             for member in list(unit.members):

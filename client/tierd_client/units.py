@@ -101,6 +101,8 @@ class Member:
         self.visible = False
         """Code outside the runtime can reach it, so it needs a window while it is away."""
         self.pinned = self.away = False
+        self.has_landed = False
+        """Its memory is the runtime's own, not what it came with."""
 
         self.home: Home | None = None
         self.offset = 0

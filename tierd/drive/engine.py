@@ -29,7 +29,7 @@ class Transfer:
     """Spans to be moved. `keep` owns their memory and extents, and is held while threads use them.
 
     `ready` is called before any of the memory is touched. With `digest`, `digests` has a checksum of
-    each span once the transfer has succeeded.
+    each span once the transfer has succeeded. `fresh` marks a read into memory that is not resident yet.
     """
 
     def __init__(
@@ -40,11 +40,13 @@ class Transfer:
         *,
         ready: Callable[[], None] | None = None,
         digest: bool = False,
+        fresh: bool = False,
     ) -> None:
         self.action = action
         self.spans = spans
         self.keep = keep
         self.ready = ready
+        self.fresh = fresh
         self.wants_digests = digest or action is Action.DIGEST
         self.digests: list[int] = []
         self.error: DriveError | None = None
@@ -57,7 +59,7 @@ class Transfer:
 class Engine:
     def __init__(self) -> None:
         self.unread_bytes = 0
-        """Of reads that were asked for: memory that is about to become resident."""
+        """Of fresh reads: memory that is about to become resident."""
         self._lock = threading.Lock()
         self._work, self._progress = threading.Condition(self._lock), threading.Condition(self._lock)
         self._queue: deque[Transfer] = deque()
@@ -70,7 +72,7 @@ class Engine:
             while len(self._threads) < THREADS:
                 self._threads.append(threading.Thread(target=self._serve, name="tierd-io", daemon=True))
                 self._threads[-1].start()
-            if transfer.action is Action.READ:
+            if transfer.fresh:
                 self.unread_bytes += sum(span.nbytes for span in transfer.spans)
             # A checksum frees memory at once if it matches, and does not use the drive.
             (self._queue.appendleft if transfer.action is Action.DIGEST else self._queue.append)(transfer)
@@ -115,7 +117,7 @@ class Engine:
             thread.join()
 
     def _abandon(self, transfer: Transfer) -> None:
-        if transfer.action is Action.READ:
+        if transfer.fresh:
             self.unread_bytes -= sum(span.nbytes for chunk in transfer.chunks for span in chunk)
         transfer.chunks.clear()
         if transfer in self._queue:
@@ -155,7 +157,7 @@ class Engine:
         with self._lock:
             if written:
                 chunk[0].file.written_bytes += written
-            if transfer.action is Action.READ:
+            if transfer.fresh:
                 self.unread_bytes -= sum(span.nbytes for span in chunk)
             if error:
                 transfer.error = transfer.error or error

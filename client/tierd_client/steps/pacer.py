@@ -90,19 +90,27 @@ class Pacer:
                 residency.turn_back(unit)
             if unit.state is State.AWAY:
                 missing += unit.away_bytes
-        self.make_room(missing, growth, who if missing else None)
+        if self.is_vouched_for:
+            self._budget.make_landing_room(missing + growth)
+        else:
+            self.make_room(missing, growth, None)
         if missing:
+            if who:
+                self._budget.require(missing, who)
             for unit in units:
                 residency.prefetch(unit)
-        if follower:
-            follower.prefetch()
+        self._prefetch(growth)
         if any(unit.state is not State.RESIDENT for unit in units):
             for unit in units:
                 residency.want(unit)
-            if follower:
-                follower.prefetch()  # Writes that finished meanwhile have made room.
+            self._prefetch(growth)  # Writes that finished meanwhile have made room.
         if recorder:
             recorder.open_op(key, size, units)
+
+    def _prefetch(self, growth_bytes: int) -> None:
+        if self.follower:
+            self.follower.prefetch()
+        self._budget.shed_spares(growth_bytes)
 
     def make_room(self, nbytes: int, spare_bytes: int, who: str | None) -> None:
         """`nbytes` must fit, and `spare_bytes` should."""
@@ -159,6 +167,8 @@ class Pacer:
             routine.had_trouble()
         if follower:
             follower.finish()
+        self._residency.spares.wanted = False
+        self._residency.spares.shed(0)
         self._watch(not routine.is_settled)
         self.recorder = self.follower = self._roster.on_removed = budget.on_forced = None
         budget.rank = rank_without_plan
@@ -188,7 +198,7 @@ class Pacer:
         self.is_open, self._off_plan, self._started = True, False, time.perf_counter()
         self._ops, self._forced_at_start = 0, self._budget.forced_bytes
         if routine.script:
-            self.plan = routine.script.plan
+            self.plan, self._residency.spares.wanted = routine.script.plan, True
             self.follower = Follower(routine.script, self._roster, self._residency, self._budget)
             self._budget.rank, self._budget.on_forced = self.follower.rank, self.follower.forced_out
         if routine.should_record(size):
