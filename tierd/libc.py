@@ -9,6 +9,9 @@ _libc.mmap.restype = _address
 _libc.mmap.argtypes = (_address, _size, _int, _int, _int, _offset)
 _libc.munmap.argtypes = (_address, _size)
 _libc.madvise.argtypes = (_address, _size, _int)
+_libc.malloc.restype = _libc.sbrk.restype = _address
+_libc.malloc.argtypes = _libc.sbrk.argtypes = (_size,)
+_libc.free.argtypes = (_address,)
 _libc.fallocate.argtypes = (_int, _int, _offset, _offset)
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -57,6 +60,18 @@ def preallocate(fd: int, offset: int, nbytes: int) -> None:
 def punch(fd: int, offset: int, nbytes: int) -> None:
     """Give blocks back, where the file system can. They read as zeros afterwards."""
     _libc.fallocate(fd, _KEEP_SIZE_AND_PUNCH, offset, nbytes)
+
+
+def malloc(nbytes: int) -> int:
+    return int(_libc.malloc(nbytes) or 0)
+
+
+def free(address: int) -> None:
+    _libc.free(address)
+
+
+def heap_end() -> int:
+    return int(_libc.sbrk(0))
 
 
 def mallopt(parameter: int, value: int) -> None:

@@ -55,15 +55,15 @@ def _add(runtime: Runtime, tensor: Tensor, storage: UntypedStorage, name: str, u
             window.load_pages()
         return member
 
-    earlier_job = pages.shared_window_at(address) if region else None
-    if is_private or earlier_job:  # A checkpoint may be overwritten, so nothing is left in it.
-        _copy_out(runtime, storage, earlier_job)
+    if is_private:  # A checkpoint may be overwritten, so nothing is left in it.
+        copy_out(runtime, storage)
     member = runtime.roster.add(storage, name, unit)
-    member.pinned = region is not None and not is_private and not earlier_job  # Others share that file.
+    member.pinned = region is not None and not is_private  # Others share that file.
     return member
 
 
-def _copy_out(runtime: Runtime, storage: UntypedStorage, shared: pages.SharedWindow | None) -> None:
+def copy_out(runtime: Runtime, storage: UntypedStorage) -> None:
+    """Give a storage that privately maps a file memory of its own."""
     device, address, nbytes = runtime.device, private.address(storage), storage.nbytes()
     runtime.pacer.make_room(nbytes, _COPY_BYTES, None)
     memory = device.allocate(nbytes, address % 64)
@@ -71,7 +71,7 @@ def _copy_out(runtime: Runtime, storage: UntypedStorage, shared: pages.SharedWin
     for start in range(0, nbytes, _COPY_BYTES):
         part = slice(start, start + _COPY_BYTES)
         device.copy(target[part], source[part], device.record()).synchronize()
-        window = shared or pages.PrivateWindow(address + start, min(_COPY_BYTES, nbytes - start))
-        if isinstance(window, pages.SharedWindow) or not window.was_written():
+        window = pages.PrivateWindow(address + start, min(_COPY_BYTES, nbytes - start))
+        if not window.was_written():
             window.drop_pages()
     device.exchange(storage, memory)

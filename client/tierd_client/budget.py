@@ -14,6 +14,8 @@ from tierd_client.roster import Roster
 from tierd_client.units import Kind, State, Unit
 
 _RECLAIM_SECONDS = 0.25
+_CUSHION_BYTES = 16 * MIB
+"""Spares only save time, so they stay well clear of the ceiling."""
 _FIRST_TO_GO = {Kind.OPTIMIZER: 0, Kind.PARAMETER: 1, Kind.ACTIVATION: 1, Kind.GRADIENT: 2, Kind.OTHER: 2}
 
 
@@ -38,12 +40,20 @@ class Budget:
     def used_bytes(self) -> int:
         return self._device.used_bytes() + self._mover.engine.unread_bytes - self._residency.spares.nbytes
 
+    @property
+    def doubtful_bytes(self) -> int:
+        """How far `used_bytes` may be too high."""
+        return self._mover.engine.reading_bytes
+
     def free_bytes(self) -> int:
         return self.ceiling_bytes - self.used_bytes()
 
     def controlled_bytes(self) -> int:
         """The room that there would be if everything left."""
         return self.free_bytes() + self._residency.resident_bytes
+
+    def is_ample_for(self, nbytes: int) -> bool:
+        return 2 * nbytes <= self.controlled_bytes()
 
     def make_room(self, nbytes: int, ahead_bytes: int = 0) -> None:
         """Free `nbytes` under the ceiling if that can be done, and start on `ahead_bytes` more."""
@@ -53,7 +63,7 @@ class Budget:
     def shed_spares(self, nbytes: int) -> None:
         """Keep only the spares that leave `nbytes` truly free."""
         if self._residency.spares.nbytes:
-            self._residency.spares.shed(self.free_bytes() - nbytes)
+            self._residency.spares.shed(self.free_bytes() - nbytes - _CUSHION_BYTES)
 
     def make_landing_room(self, nbytes: int, ahead_bytes: int = 0) -> None:
         """Like `make_room`, but the room may be spares. Call `shed_spares` once the reads have theirs."""

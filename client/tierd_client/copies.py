@@ -10,6 +10,7 @@ from tierd.drive.file import BLOCK_BYTES
 from tierd_client import private
 from tierd_client.devices.pages import PrivateWindow, SharedWindow
 from tierd_client.movers.direct import DriveMover
+from tierd_client.movers.sources import Source
 from tierd_client.units import Member
 
 
@@ -32,6 +33,12 @@ def source_window(member: Member) -> PrivateWindow | None:
     return window if isinstance(window, PrivateWindow) else None
 
 
+def source_fault(member: Member) -> str | None:
+    if member.home and isinstance(file := member.home.file, Source) and file.has_changed():
+        return f"{member.name}: {file.name} has changed since it was loaded. Load the model again"
+    return None
+
+
 def judge(member: Member) -> Copy:
     """What a resident member's copy is worth."""
     if not member.copy_is_current:
@@ -43,9 +50,9 @@ def judge(member: Member) -> Copy:
     return Copy.STALE if member.digest is None else Copy.UNSURE
 
 
-def span(member: Member, memory: UntypedStorage) -> Span:
+def span(member: Member, memory: UntypedStorage, fresh: bool = False) -> Span:
     assert member.home is not None
-    return Span(member.home.file, member.offset, private.address(memory), member.nbytes)
+    return Span(member.home.file, member.offset, private.address(memory), member.nbytes, fresh)
 
 
 def house(members: Sequence[Member], mover: DriveMover) -> None:
@@ -54,15 +61,13 @@ def house(members: Sequence[Member], mover: DriveMover) -> None:
     home = members[0].home
     if home and home.count == len(members) and mover.is_usable(home) and all(m.home is home for m in members):
         needs_copying = any(
-            nbytes >= IN_PLACE_BYTES and (address - member.offset) % BLOCK_BYTES and not member.is_exposed()
+            nbytes >= IN_PLACE_BYTES and (address - member.offset) % BLOCK_BYTES
             for member, (address, nbytes) in zip(members, regions, strict=True)
         )
         if not needs_copying:
             return
     home, offsets = mover.place(regions)
     for member, offset in zip(members, offsets, strict=True):
-        if member.shadow is not None and member.is_exposed():
-            member.retired = member.shadow
         if (window := source_window(member)) and window.in_use:
             member.left_source = window
         member.home, member.offset, member.shadow = home, offset, None

@@ -129,9 +129,12 @@ class Job:
         runtime = self._runtime
         if runtime.active:
             with self._locked():
+                self._reporter.warns_of_overshoot = False
                 for unit in list(runtime.roster.units):
                     runtime.residency.want(unit)
             self.close()
+            for optimizer in self._training.optimizers() if runtime.options.master_weights else ():
+                optimizer.load_state_dict(optimizer.state_dict())  # Casts its state to the weights' dtype.
 
     def close(self) -> None:
         """Release all but the extents of away tensors that still live, which stay readable."""

@@ -37,6 +37,9 @@ NEEDED = (
     "utils._foreach_utils._foreach_supported_types",
     "optim.Optimizer.profile_hook_step",
     "overrides.redispatch_function",
+    "utils._pytree.tree_leaves",
+    "autograd.Variable._execution_engine.queue_callback",
+    "_C.TensorBase.numpy",
 )
 CLIPPING = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 """The function that `clip_grad_norm_` ends in, however it was imported."""
@@ -112,6 +115,11 @@ def mark_unwritten(storage: UntypedStorage) -> bool:
     return True
 
 
+def forbid_resizing(storage: UntypedStorage) -> None:
+    """A side effect of showing it to NumPy, for which torch has no call of its own."""
+    _C.TensorBase.numpy(as_bytes(storage))
+
+
 def is_unwritten(storage: UntypedStorage) -> bool:
     return bool(_C._is_cow_tensor(as_bytes(storage)))
 
@@ -150,6 +158,18 @@ def allow_foreach(guard: type, original: type) -> None:
             supported.append(guard)
 
 
+def tensors_within(value: Any) -> Iterator[Tensor]:
+    """In nested containers and modules."""
+    for leaf in torch.utils._pytree.tree_leaves(value):
+        if isinstance(leaf, torch.nn.Module):
+            yield from (*leaf.parameters(), *leaf.buffers())
+        elif isinstance(leaf, Tensor):
+            yield leaf
+
+
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
 def own_parameters(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
     return ((name, tensor) for name, tensor in module._parameters.items() if tensor is not None)
 
@@ -168,7 +188,16 @@ def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
 
 
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return backward_id() != -1
+
+
+def backward_id() -> int:
+    return int(_C._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass ends, unless that is by an exception."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def push_saved_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> bool:

@@ -19,7 +19,8 @@ _DAY_SECONDS = 86_400
 class Reporter:
     def __init__(self, runtime: Runtime, training: Training) -> None:
         self._runtime, self._training = runtime, training
-        self._announced = self._warned_of_overshoot = False
+        self._announced = False
+        self.warns_of_overshoot = True
 
     def report(self) -> protocol.Report:
         """Safe on any thread."""
@@ -41,8 +42,8 @@ class Reporter:
             stall_seconds=residency.stall_seconds,
             hook_seconds=max(0.0, runtime.shield.seconds - residency.stall_seconds),
         )
-        if figures.overshoot_bytes and figures.steps and not self._warned_of_overshoot:
-            self._warned_of_overshoot = True
+        if figures.overshoot_bytes and figures.steps and self.warns_of_overshoot:
+            self.warns_of_overshoot = False
             log.warning("tierd: the job has gone %s over its limit.", format_size(figures.overshoot_bytes))
         return protocol.Report(figures, drives)
 

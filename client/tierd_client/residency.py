@@ -20,7 +20,6 @@ from tierd_client import copies, guard, private
 from tierd_client.copies import Copy, storage_of
 from tierd_client.devices.base import Device
 from tierd_client.movers.direct import DriveMover
-from tierd_client.movers.sources import Source
 from tierd_client.roster import Roster
 from tierd_client.spares import Spares
 from tierd_client.units import Kind, Member, State, Unit
@@ -152,6 +151,7 @@ class Residency:
                 member.left_source = None
             self.spares.give(other, reusable=other.resizable() or member.has_landed)
         self._roster.set_away(member, True)
+        member.was_exposed = member.visible and member.is_exposed()
         self.evicted_bytes += member.nbytes
 
     def start_away(self, member: Member) -> None:
@@ -177,6 +177,8 @@ class Residency:
         if unit.state is not State.AWAY:
             return
         away = [member for member in unit.members if member.away and member.ref() is not None]
+        for member in away:  # The kernel may have unmapped the pages that would show a stray write.
+            member.digest = None if member.was_exposed else member.digest
         for member in copies.strayed_into(away):
             member.digest = None
             if window := copies.source_window(member):  # What was written exists only in the mapping.
@@ -195,7 +197,7 @@ class Residency:
         ]
         self.landing_bytes += sum(member.nbytes for member in members)
         unit.state, unit.moving = State.ARRIVING, members
-        self._read(unit, fresh=any(spare is None for spare in spares))
+        self._read(unit, [spare is None for spare in spares])
 
     def want(self, unit: Unit) -> None:
         """Return when the unit is resident."""
@@ -213,16 +215,12 @@ class Residency:
         self.start_away(member)
         return memory
 
-    def _read(self, unit: Unit, *, fresh: bool) -> None:
-        spans = [
-            copies.span(member, memory) for member, memory in zip(unit.moving, unit.landing, strict=True)
-        ]
+    def _read(self, unit: Unit, fresh: list[bool]) -> None:
+        spans = list(map(copies.span, unit.moving, unit.landing, fresh))
         lacking = unit.kind in _OFTEN_UNCHANGED and any(member.digest is None for member in unit.moving)
         keep = unit.landing, [member.home for member in unit.moving]
         ready = self._device.record().synchronize
-        transfer = Transfer(
-            Action.READ, spans, keep, ready=ready, digest=self._verify or lacking, fresh=fresh
-        )
+        transfer = Transfer(Action.READ, spans, keep, ready=ready, digest=self._verify or lacking)
         unit.transfer = self._engine.submit(transfer)
 
     def _finish_arriving(self, unit: Unit) -> None:
@@ -233,7 +231,7 @@ class Residency:
                 return
             for member in strayed:
                 member.digest = None
-            self._read(unit, fresh=False)
+            self._read(unit, [False] * len(unit.moving))
             self.wait(unit.transfer)
         transfer, members, landing = unit.transfer, unit.moving, unit.landing
         assert transfer is not None
@@ -252,10 +250,8 @@ class Residency:
 
     def _fault(self, transfer: Transfer, members: list[Member]) -> str | None:
         for index, (member, span) in enumerate(zip(members, transfer.spans, strict=True)):
-            if isinstance(span.file, Source) and span.file.has_changed():
-                return (
-                    f"{member.name}: {span.file.name} has changed since it was loaded. Load the model again"
-                )
+            if fault := copies.source_fault(member):
+                return fault
             if transfer.digests and member.digest not in (None, transfer.digests[index]):
                 return f"{member.name}: its copy on {span.file.name} is corrupt"
         return f"{members[0].name}: {transfer.error}" if transfer.error else None

@@ -51,7 +51,7 @@ class Roster:
         unit.nbytes -= member.nbytes
         self.resident_bytes -= member.nbytes
         # The member is in a cycle with its weak reference, so its extent must not wait for it.
-        member.home = member.shadow = member.retired = member.left_source = None
+        member.home = member.shadow = member.left_source = None
         if not unit.members:
             del self.units[unit]
             if unit.kind in (Kind.ACTIVATION, Kind.OTHER) and self.by_key.get(unit.key) is unit:

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from tierd.errors import TierdError
-from tierd_client import private
+from tierd.errors import DriveError, TierdError
+from tierd_client import copies, private
 from tierd_client.budget import Budget
 from tierd_client.devices.base import Device
 from tierd_client.link import Link
@@ -18,7 +18,7 @@ from tierd_client.roster import Roster
 from tierd_client.scopes import Scope, Scopes
 from tierd_client.shield import Shield
 from tierd_client.steps.pacer import Pacer
-from tierd_client.units import Kind, Member, Unit
+from tierd_client.units import Member, Unit
 
 T = TypeVar("T")
 
@@ -51,10 +51,6 @@ class Runtime:
 
     def enter(self, scope: Scope, key: Hashable | None, size: int = 0) -> None:
         """Open `scope` with its units resident. Call it under the shield."""
-        for unit in scope.units:
-            if not unit.holds and unit.kind is not Kind.ACTIVATION:
-                for member in unit.members:
-                    member.resting_aliases = member.unknown_aliases()
         self.scopes.enter(scope)
         try:
             self.pacer.use(key, scope.units, size, scope.name)
@@ -91,6 +87,8 @@ class Runtime:
             )
         with self.shield:
             self.scopes.heal()
+            for member in filter(None, map(self.member, tensors)):
+                member.rest()
             scope = self.inner_scope(self.units_of(tensors))
             self.enter(scope, None)
         try:
@@ -105,3 +103,6 @@ class Runtime:
         with self.shield:
             if member in member.unit.moving and not member.flagged:
                 self.residency.finish_leaving(member.unit)
+            member.was_exposed = True
+            if member.away and (fault := copies.source_fault(member)):
+                raise DriveError(f"Cannot read {fault}.")

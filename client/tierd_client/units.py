@@ -6,7 +6,7 @@ user's own tensors, which get the guard), its views (`state_dict` entries) and i
 autograd saved). Any more are unknown aliases, and mean that someone may be using the memory:
 
 - An activation with one stays. Evicting it would free nothing, and it could still change.
-- So does memory that torch cannot resize, since the alias may be a NumPy array with a raw pointer.
+- So does memory that torch cannot resize, since the alias may be NumPy's or DLPack's, with a raw pointer.
 - Model state waits until the aliases are back to the number that it had before its last use. Under
   pressure it leaves anyway, and they read through its window.
 """
@@ -79,9 +79,11 @@ class Unit:
         self.landing: list[UntypedStorage] = []
 
     def is_busy(self) -> bool:
-        """Whether evicting it now would free less than half of it."""
-        stuck = (m.nbytes for m in self.members if not m.away and not m.can_leave())
-        return self.holds > 0 or 2 * sum(stuck) > self.nbytes
+        """Whether evicting it now would free less than half of it, to judge by a sample."""
+        if self.holds:
+            return True
+        sample = self.members[:: -max(1, len(self.members) // 4)]
+        return sum(m.nbytes if not m.away and not m.can_leave() else -m.nbytes for m in sample) > 0
 
 
 class Member:
@@ -110,10 +112,10 @@ class Member:
         """False once a write is known of. The flag or the digest tell of those that are not."""
         self.flagged = False
         self.digest: int | None = None
+        self.was_exposed = False
+        """Since it left, a tensor without a guard could have written to its copy."""
         self.shadow: UntypedStorage | None = None
         """While it is resident, the memory that stands in for it when it is away."""
-        self.retired: UntypedStorage | None = None
-        """An earlier shadow, into which an alias may still hold a raw pointer."""
         self.left_source: PrivateWindow | None = None
         """Its memory is still this part of a mapped file, though its home is now an extent."""
 
@@ -144,6 +146,10 @@ class Member:
         count = private.tensor_count(storage)
         return count - len(self.handles) - len(self.live_owners()) - len(self._still_on_storage(self.views))
 
+    def rest(self) -> None:
+        """Call before a use: the aliases that exist now are not that use's."""
+        self.resting_aliases = self.unknown_aliases()
+
     def is_exposed(self) -> bool:
         """Whether a tensor without a guard can reach it."""
         return self.unknown_aliases() > 0 or bool(self._still_on_storage(self.views))
@@ -153,7 +159,7 @@ class Member:
 
     def can_leave(self, *, force: bool = False) -> bool:
         storage = self.ref()
-        if storage is None or self.pinned or storage.nbytes() != self.nbytes:
+        if storage is None or self.pinned or storage.nbytes() != self.nbytes or storage.is_shared():
             return False
         unknown = self.unknown_aliases()
         if unknown <= 0:

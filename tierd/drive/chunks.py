@@ -29,6 +29,8 @@ class Span:
     offset: int
     address: int
     nbytes: int
+    fresh: bool = False
+    """The memory is not resident until it is read into."""
 
     @property
     def end(self) -> int:
@@ -60,7 +62,7 @@ def cut(spans: Sequence[Span]) -> Iterator[Chunk]:
         start = span.offset
         while start < span.end:
             stop = min(span.end, start - start % BLOCK_BYTES + CHUNK_BYTES)
-            yield [Span(span.file, start, span.address + start - span.offset, stop - start)]
+            yield [Span(span.file, start, span.address + start - span.offset, stop - start, span.fresh)]
             start = stop
     if gathered:
         yield gathered

@@ -29,7 +29,7 @@ class Transfer:
     """Spans to be moved. `keep` owns their memory and extents, and is held while threads use them.
 
     `ready` is called before any of the memory is touched. With `digest`, `digests` has a checksum of
-    each span once the transfer has succeeded. `fresh` marks a read into memory that is not resident yet.
+    each span once the transfer has succeeded.
     """
 
     def __init__(
@@ -40,13 +40,11 @@ class Transfer:
         *,
         ready: Callable[[], None] | None = None,
         digest: bool = False,
-        fresh: bool = False,
     ) -> None:
         self.action = action
         self.spans = spans
         self.keep = keep
         self.ready = ready
-        self.fresh = fresh
         self.wants_digests = digest or action is Action.DIGEST
         self.digests: list[int] = []
         self.error: DriveError | None = None
@@ -60,6 +58,8 @@ class Engine:
     def __init__(self) -> None:
         self.unread_bytes = 0
         """Of fresh reads: memory that is about to become resident."""
+        self.reading_bytes = 0
+        """The part of that which is in flight, and may be resident already."""
         self._lock = threading.Lock()
         self._work, self._progress = threading.Condition(self._lock), threading.Condition(self._lock)
         self._queue: deque[Transfer] = deque()
@@ -72,8 +72,7 @@ class Engine:
             while len(self._threads) < THREADS:
                 self._threads.append(threading.Thread(target=self._serve, name="tierd-io", daemon=True))
                 self._threads[-1].start()
-            if transfer.fresh:
-                self.unread_bytes += sum(span.nbytes for span in transfer.spans)
+            self.unread_bytes += _fresh_bytes(transfer.spans)
             # A checksum frees memory at once if it matches, and does not use the drive.
             (self._queue.appendleft if transfer.action is Action.DIGEST else self._queue.append)(transfer)
             self._work.notify(max(1, len(transfer.chunks)))
@@ -117,8 +116,7 @@ class Engine:
             thread.join()
 
     def _abandon(self, transfer: Transfer) -> None:
-        if transfer.fresh:
-            self.unread_bytes -= sum(span.nbytes for chunk in transfer.chunks for span in chunk)
+        self.unread_bytes -= sum(map(_fresh_bytes, transfer.chunks))
         transfer.chunks.clear()
         if transfer in self._queue:
             self._queue.remove(transfer)
@@ -140,6 +138,7 @@ class Engine:
                 self._queue.popleft()
             transfer.running += 1
             self._running += 1
+            self.reading_bytes += _fresh_bytes(chunk)
 
         written, error = 0, None
         try:
@@ -157,8 +156,8 @@ class Engine:
         with self._lock:
             if written:
                 chunk[0].file.written_bytes += written
-            if transfer.fresh:
-                self.unread_bytes -= sum(span.nbytes for span in chunk)
+            self.unread_bytes -= _fresh_bytes(chunk)
+            self.reading_bytes -= _fresh_bytes(chunk)
             if error:
                 transfer.error = transfer.error or error
                 self._abandon(transfer)
@@ -177,6 +176,10 @@ class Engine:
             transfer.done = True
             self._progress.notify_all()
         return True
+
+
+def _fresh_bytes(spans: Sequence[Span]) -> int:
+    return sum(span.nbytes for span in spans if span.fresh)
 
 
 def _digest(span: Span) -> int:

@@ -1,7 +1,6 @@
 """The CPU as a device: its memory is the process's resident set, and its streams are the caller."""
 
 import mmap
-import os
 import time
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from tierd.sizes import MIB
 from tierd_client import private
 from tierd_client.devices import pages
 from tierd_client.devices.base import Event
+from tierd_client.devices.heap import Heap
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class CpuDevice:
     def __init__(self) -> None:
         self._earlier_peak = pages.resident_peak_bytes()
         self._seen_peak = 0
-        self._frugal = False
+        self._heap = Heap()
 
     def allocate(self, nbytes: int, shift: int = 0) -> UntypedStorage:
         storage = UntypedStorage(nbytes + shift, device="cpu")
@@ -75,18 +75,8 @@ class CpuDevice:
         return self._seen_peak
 
     def reclaim(self) -> None:
-        libc.malloc_trim()
+        self._heap.trim()
         pages.trim_files()
 
     def set_frugal(self, frugal: bool) -> None:
-        """glibc keeps freed blocks below its threshold; fresh ones above it cost page faults."""
-        if frugal == self._frugal:
-            return
-        self._frugal = frugal
-        if frugal:
-            libc.mallopt(libc.M_MMAP_THRESHOLD, MIB)
-            libc.mallopt(libc.M_TRIM_THRESHOLD, 4 * MIB)
-            libc.malloc_trim()
-        elif "MALLOC_MMAP_THRESHOLD_" not in os.environ:  # Where glibc's own rule ends up in training.
-            libc.mallopt(libc.M_MMAP_THRESHOLD, 32 * MIB)
-            libc.mallopt(libc.M_TRIM_THRESHOLD, 64 * MIB)
+        (self._heap.tighten if frugal else self._heap.relax)()

@@ -23,6 +23,7 @@ from tierd.libc import PAGE_BYTES
 from tierd.sizes import MIB
 
 _PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+_MAP_NORESERVE = 0x4000
 _TRIM_BYTES = 8 * MIB
 _descriptors: dict[str, int] = {}
 _windows: "set[weakref.ref[Window]]" = set()
@@ -82,7 +83,7 @@ class SharedWindow(Window):
     def __init__(self, fd: int, offset: int, nbytes: int, keep: object) -> None:
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         super().__init__(libc.mmap(0, nbytes, protection, mmap.MAP_SHARED, fd, offset), nbytes)
-        self._keep, self._trims = keep, _trims
+        self._fd, self._offset, self._keep, self._trims = fd, offset, keep, _trims
         # Not at exit: other exit handlers may still read the tensors.
         weakref.finalize(self, libc.munmap, self.address, nbytes).atexit = False
         self._register()
@@ -103,6 +104,13 @@ class SharedWindow(Window):
 
     def drop_pages(self) -> None:
         libc.advise(self.address, self.nbytes, mmap.MADV_DONTNEED)
+
+    def make_private(self) -> None:
+        """For a job that closes: from now on this is ordinary memory, which a fork does not share."""
+        with _trim_lock:
+            _windows.discard(weakref.ref(self))
+            protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | libc.MAP_FIXED
+            libc.mmap(self.address, self.nbytes, protection, flags | _MAP_NORESERVE, self._fd, self._offset)
 
     def seal(self) -> None:
         """Let go of the file, in a forked child. The addresses stay taken."""
@@ -174,11 +182,6 @@ def has_windows() -> bool:
 
 def live_windows() -> list[Window]:
     return [window for ref in _windows.copy() if (window := ref()) is not None]
-
-
-def shared_window_at(address: int) -> SharedWindow | None:
-    shared = (window for window in live_windows() if isinstance(window, SharedWindow))
-    return next((window for window in shared if 0 <= address - window.address < window.nbytes), None)
 
 
 def trim_files() -> None:

@@ -70,7 +70,7 @@ class Activations:
             return tensor
         with runtime.shield:
             if member.unit.kind is not Kind.ACTIVATION or member.visible:
-                member.resting_aliases = member.unknown_aliases()
+                member.rest()
             runtime.backward_site = saved.site
             runtime.use(runtime.pacer.key_for(("load", saved.key)), member.unit)
             return tensor.detach()  # An alias, which keeps the storage in place while it is used.

@@ -2,29 +2,61 @@
 
 import contextlib
 import os
+import weakref
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
-from tierd_client import private
+from tierd_client import adoption, private
 from tierd_client.hooks.patches import Patch
 from tierd_client.hooks.state import ModelState, size_of
 from tierd_client.runtime import Runtime
-from tierd_client.units import SMALL_BYTES, Kind
+from tierd_client.units import SMALL_BYTES, Kind, Unit
 
-
-def _load_mapped(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("mmap") is None and isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
-        kwargs["mmap"] = True
-    return original(f, *args, **kwargs)
-
-
-_LOAD = Patch(torch, "load", _load_mapped)
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 """Without it, `from_pretrained` converts weights in threads that run ahead without bound."""
+
+
+class _MappedLoads:
+    """`torch.load` maps its file. Nothing may stay in it, since the next save may overwrite that file."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._storages: list[weakref.ref[UntypedStorage]] = []
+        self._tensors: list[weakref.ref[Tensor]] = []
+
+    def load(
+        self, original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        as_asked = kwargs.get("mmap") is not None or str(map_location) not in ("None", "cpu")
+        if as_asked or not isinstance(f, str | os.PathLike) or not zipfile.is_zipfile(f):
+            return original(f, map_location, *args, **kwargs)
+
+        def note(storage: UntypedStorage, _: str) -> UntypedStorage:
+            self._storages.append(weakref.ref(storage))
+            return storage
+
+        loaded = original(f, note, *args, **kwargs | {"mmap": True})
+        self._tensors += map(weakref.ref, private.tensors_within(loaded))
+        return loaded
+
+    def leave_files(self) -> None:
+        """Large tensors that the program still holds go to the drives; the rest are copied into memory."""
+        runtime = self._runtime
+        if not runtime.active:
+            return
+        with runtime.shield, private.unguarded():
+            for tensor in (found for ref in self._tensors if (found := ref()) is not None):
+                if (storage := adoption.can_adopt(runtime, tensor, SMALL_BYTES)) is not None:
+                    adoption.adopt(
+                        runtime, tensor, storage, "a loaded tensor", Unit(None, Kind.OTHER, automatic=True)
+                    )
+            for storage in (ref() for ref in self._storages):
+                if storage is not None and storage.nbytes() and not runtime.roster.find(storage):
+                    adoption.copy_out(runtime, storage)
 
 
 @contextlib.contextmanager
@@ -39,18 +71,16 @@ def building(runtime: Runtime, state: ModelState) -> Iterator[None]:
             tracked = state.track(tensor, f"{type(module).__name__}.{name}")
             if unit := state.adopt(tracked, Kind.PARAMETER, tensor):
                 runtime.pacer.touch(unit)
-                unit.holds += 1  # It is about to be initialized.
-                try:
-                    runtime.pacer.make_room(0, 0, None)
-                finally:
-                    unit.holds -= 1
+                runtime.pacer.make_room(0, 0, None)
 
+    loads = _MappedLoads(runtime)
     with contextlib.ExitStack() as undo:
+        undo.enter_context(runtime.pacer.watching())
+        undo.callback(loads.leave_files)
+        undo.enter_context(Patch(torch, "load", loads.load))
         undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(registered))
         undo.enter_context(nn.modules.module.register_module_buffer_registration_hook(registered))
-        undo.enter_context(_LOAD)
         if _ONE_AT_A_TIME not in os.environ:
             os.environ[_ONE_AT_A_TIME] = "1"
             undo.callback(os.environ.pop, _ONE_AT_A_TIME, None)
-        undo.enter_context(runtime.pacer.watching())
         yield

@@ -1,6 +1,5 @@
 """One optimizer: each step runs whole or in parts, or has already run during the backward pass."""
 
-import math
 import sys
 import weakref
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from tierd.errors import SettingError
 from tierd_client import private
 from tierd_client.hooks import stepping, traits
 from tierd_client.hooks.gradients import Gradients
-from tierd_client.hooks.patches import Patch
+from tierd_client.hooks.in_backward import Ledger
 from tierd_client.hooks.pipeline import Pipeline, has_master
 from tierd_client.hooks.state import ModelState, Tracked, size_of
 from tierd_client.hooks.stepping import Group, Stepper
@@ -24,26 +23,6 @@ from tierd_client.scopes import Scope
 from tierd_client.units import Kind, Unit
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
-_stepping_in_backward: "weakref.WeakSet[OptimizerHooks]" = weakref.WeakSet()
-
-
-def _refuse_clipping(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    bound = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", math.inf))
-    stepped = {key for hooks in _stepping_in_backward for key in hooks.stepped}
-    if math.isfinite(bound) and any(id(parameter) in stepped for parameter in parameters):
-        raise SettingError(
-            "step_in_backward=True has already applied these gradients, so they cannot be clipped. "
-            "Turn clipping off, or turn step_in_backward off."
-        )
-    return original(parameters, *args, **kwargs)
-
-
-_CLIPPING = (
-    Patch(*private.CLIPPING, _refuse_clipping),
-    Patch(torch.nn.utils, "clip_grads_with_norm_", _refuse_clipping),
-    Patch(torch.nn.utils, "clip_grad_value_", _refuse_clipping),
-)
 
 
 class OptimizerHooks:
@@ -52,11 +31,9 @@ class OptimizerHooks:
     ) -> None:
         self.ref = weakref.ref(optimizer)
         self.on_step: Callable[[], None] = lambda: None
-        self.stepped: set[int] = set()
-        """The parameters that the backward pass has updated since the last step."""
+        self.ledger = Ledger()
         self._runtime, self._state, self._gradients, self._number = runtime, state, gradients, number
         self._traits: dict[Any, traits.Traits] = {}
-        self._groups: dict[int, Group] = {}
         self._in_parts = self._in_step = False
 
         options = runtime.options
@@ -73,10 +50,7 @@ class OptimizerHooks:
         undo.enter_context(register_optimizer_step_pre_hook(self._go_last))
         undo.enter_context(optimizer.register_step_post_hook(self._after))
         if self._runtime.options.step_in_backward:
-            _stepping_in_backward.add(self)
-            undo.callback(_stepping_in_backward.discard, self)
-            for patch in _CLIPPING:
-                undo.enter_context(patch)
+            self.ledger.install(undo)
 
     def adopt(self, optimizer: Optimizer) -> list[Unit]:
         """Take charge of all that the optimizer works on, and return the units."""
@@ -96,19 +70,9 @@ class OptimizerHooks:
     def consume(self, tracked: Tracked, parameter: Tensor) -> bool:
         """Update a parameter of this optimizer during the backward pass, and drop its gradient."""
         optimizer = self.ref()
-        if optimizer is None:
+        group = self.ledger.admit(optimizer, parameter, tracked.name) if optimizer else None
+        if optimizer is None or group is None:
             return False
-        if not self.stepped:
-            self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        if (group := self._groups.get(id(parameter))) is None:
-            return False
-        if id(parameter) in self.stepped:
-            parameter.grad = None
-            raise SettingError(
-                f"{tracked.name} got a second gradient before optimizer.step(), but step_in_backward=True "
-                "has already applied the first. Turn it off to accumulate gradients."
-            )
-        self.stepped.add(id(parameter))
         self._run_parts(optimizer, {}, self._traits_of(optimizer, {}), [(group, [parameter])])
         parameter.grad = None
         torch.autograd.graph.increment_version(parameter)  # So that a later use of the old value raises.
@@ -124,6 +88,7 @@ class OptimizerHooks:
         runtime = self._runtime
         if optimizer is not self.ref() or self._in_parts or not runtime.active:
             return None
+        self.ledger.before_step(optimizer)
         self._in_step = True
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         rest = {name: value for name, value in kwargs.items() if name != "closure"}
@@ -147,7 +112,9 @@ class OptimizerHooks:
             with torch.enable_grad():
                 loss = closure()
             kwargs = {**rest, "closure": lambda: loss}
-        work = [(g, [p for p in g["params"] if id(p) not in self.stepped]) for g in optimizer.param_groups]
+        work = [
+            (g, [p for p in g["params"] if id(p) not in self.ledger.stepped]) for g in optimizer.param_groups
+        ]
         self._run_parts(optimizer, rest, found, work)
         return (stepping.hollow(optimizer),), kwargs
 
@@ -162,7 +129,7 @@ class OptimizerHooks:
                         runtime.pacer.wrote(unit)
                 runtime.scopes.leave(optimizer)
             self._in_step = False
-            self.stepped.clear()
+            self.ledger.clear()
             self.on_step()
 
     def _wants_parts(self, optimizer: Optimizer, units: list[Unit], stateless_bytes: int) -> bool:
@@ -173,7 +140,7 @@ class OptimizerHooks:
             return True
         whole_bytes = sum(unit.nbytes for unit in units) + 3 * stateless_bytes
         streams = runtime.options.offload - {Kind.ACTIVATION}
-        return bool(streams) and 2 * whole_bytes > runtime.budget.controlled_bytes()
+        return bool(streams) and not runtime.budget.is_ample_for(whole_bytes)
 
     def _hold_all(self, scope: Scope, new_bytes: int, *, checked: bool) -> None:
         runtime = self._runtime

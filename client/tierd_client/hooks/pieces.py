@@ -1,5 +1,6 @@
 """Updating a parameter a piece at a time, when it does not fit beside its gradient and its state."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from tierd_client.hooks.state import ModelState, Tracked
 from tierd_client.runtime import Runtime
 from tierd_client.units import Kind
 
-_ELEMENTS = 1 << 16
-"""Pieces are multiples of this, so that kernels vectorize them as they would the whole."""
+_GRAIN = 32_768
+"""Torch gives each of its threads at least this many elements."""
 _MOST_BYTES = 16 * MIB
 
 
@@ -21,7 +22,24 @@ def can_cut(parameter: Tensor, state: stepping.State) -> bool:
     gradient = parameter.grad
     tensors = [parameter, gradient, *(state[key] for key in _sliced_keys(parameter, state))]
     dense = all(t is not None and private.plain_storage(t) is not None and t.is_contiguous() for t in tensors)
-    return dense and parameter.numel() > _ELEMENTS
+    return dense and parameter.numel() > _GRAIN
+
+
+def cut(count: int, most: int, *, fused: bool) -> Iterator[slice]:
+    """Pieces in which the same elements get a kernel's scalar tail as in the whole: it rounds differently.
+
+    An ordinary kernel has a tail at the end of each thread's share, a fused one only at the very end.
+    So no piece crosses the end of a share, and all but a share's last divide evenly among the threads.
+    """
+    threads = torch.get_num_threads()
+    share = count if fused else -(-count // min(threads, -(-count // _GRAIN)))
+    for start in range(0, count, share):
+        stop = min(count, start + share)
+        while start < stop:
+            grains = min(stop - start, max(most, _GRAIN)) // _GRAIN
+            end = start + (grains - grains % threads or grains) * _GRAIN if grains else stop
+            yield slice(start, end)
+            start = end
 
 
 def _sliced_keys(parameter: Tensor, state: stepping.State) -> list[Any]:
@@ -39,15 +57,13 @@ class PieceWise:
         self._runtime, self._model_state, self._tracked = runtime, model_state, tracked
         self._parameter = parameter
 
-    def update(self, update: stepping.Update, state: stepping.State, room_bytes: int) -> None:
+    def update(self, update: stepping.Update, state: stepping.State, room_bytes: int, *, fused: bool) -> None:
         parameter, gradient = self._parameter, self._parameter.grad
         assert gradient is not None
-        count = max(1, min(_MOST_BYTES, room_bytes // 16) // (4 * _ELEMENTS)) * _ELEMENTS
         wholes = {key: state[key] for key in _sliced_keys(parameter, state)}
         stored = list(wholes)
         piece_state: stepping.State = {}
-        for start in range(0, parameter.numel(), count):
-            piece = slice(start, min(start + count, parameter.numel()))
+        for piece in cut(parameter.numel(), min(_MOST_BYTES, room_bytes // 16) // 4, fused=fused):
             piece_state = stepping.fresh_scalars(state, stored)
             piece_state |= {key: self._read(wholes[key], piece) for key in stored}
             piece_gradient = self._read(gradient, piece)

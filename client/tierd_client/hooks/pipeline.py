@@ -137,14 +137,18 @@ class Pipeline:
             if parameter.grad is None or not (with_master or part.in_pieces):
                 direct.append(parameter)
                 continue
-            update = functools.partial(stepper.update_master if with_master else stepper.update, part.group)
+            update = functools.partial(
+                stepper.update_master if with_master else stepper.update, part.group, parameter
+            )
             state = self._optimizer.state[parameter]
             with torch.no_grad():
                 if part.in_pieces:
                     piece_wise = pieces.PieceWise(
                         runtime, self._state, self._state.track(parameter, ""), parameter
                     )
-                    piece_wise.update(update, state, self._room_bytes - part.nbytes)
+                    piece_wise.update(
+                        update, state, self._room_bytes - part.nbytes, fused=bool(part.group.get("fused"))
+                    )
                 else:
                     update(parameter.detach(), parameter.grad, state)
         if direct:

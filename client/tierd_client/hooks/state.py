@@ -53,7 +53,9 @@ class ModelState:
         storage = adoption.can_adopt(runtime, tensor, LEAST_BYTES)
         if storage is None:
             return None
-        return adoption.adopt(runtime, tensor, storage, tracked.name + label, self.unit(tracked, kind)).unit
+        member = adoption.adopt(runtime, tensor, storage, tracked.name + label, self.unit(tracked, kind))
+        member.rest()
+        return member.unit
 
     def adopt_gradient(self, tracked: Tracked, parameter: Tensor) -> Unit | None:
         gradient = parameter.grad

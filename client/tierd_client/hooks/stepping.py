@@ -29,8 +29,10 @@ class Stepper:
         with self._narrowed(group, parameters):
             self._step(self.optimizer, **self._kwargs)
 
-    def update(self, group: Group, value: Tensor, gradient: Tensor, state: State) -> None:
+    def update(self, group: Group, parameter: Tensor, value: Tensor, gradient: Tensor, state: State) -> None:
+        """`value` stands in for `parameter`: it is a piece of it, or its master."""
         stand_in = torch.nn.Parameter(value)
+        vars(stand_in).update(vars(parameter))
         stand_in.grad = gradient
         self.optimizer.state[stand_in] = state
         try:
@@ -40,7 +42,9 @@ class Stepper:
             state.clear()
             state.update(after)
 
-    def update_master(self, group: Group, value: Tensor, gradient: Tensor, state: State) -> None:
+    def update_master(
+        self, group: Group, parameter: Tensor, value: Tensor, gradient: Tensor, state: State
+    ) -> None:
         """Update an fp32 master, which lives in `state`, and round it into the 16-bit `value`."""
         master = state.pop(MASTER, None)
         if master is None:
@@ -48,19 +52,24 @@ class Stepper:
         elif not torch.equal(rounded := master.to(value.dtype), value):  # The user has set the weight.
             torch.where(rounded == value, master, value.float(), out=master)
         try:
-            self.update(group, master, gradient.float(), state)
+            self.update(group, parameter, master, gradient.float(), state)
         finally:
             state[MASTER] = master
         value.copy_(master)
 
     @contextlib.contextmanager
     def _narrowed(self, group: Group, parameters: Sequence[Tensor]) -> Iterator[None]:
-        groups, all_parameters = self.optimizer.param_groups, group["params"]
+        # A subclass's call of `super().step()` would run the hooks again for each part.
+        narrow = {"param_groups": [group], **{name: {} for name in private.STEP_HOOKS}}
+        own = vars(self.optimizer)
+        whole, all_parameters = {name: own[name] for name in narrow}, group["params"]
         try:
-            self.optimizer.param_groups, group["params"] = [group], list(parameters)
+            own.update(narrow)
+            group["params"] = list(parameters)
             yield
         finally:
-            self.optimizer.param_groups, group["params"] = groups, all_parameters
+            own.update(whole)
+            group["params"] = all_parameters
 
 
 def hollow(optimizer: Optimizer) -> Optimizer:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tierd_client import private, shield
-from tierd_client.hooks import checkpoints, ops
+from tierd_client.hooks import checkpoints, exports, ops
 from tierd_client.hooks.activations import Activations
 from tierd_client.hooks.gradients import Gradients
 from tierd_client.hooks.modules import Modules
@@ -43,7 +43,8 @@ class Training:
         undo.callback(self.state.remove_hooks)
         undo.callback(runtime.scopes.close_from, 0)
         undo.callback(shield.defer_interrupts, False)
-        undo.enter_context(checkpoints.STATE_DICT)
+        for patch in (checkpoints.STATE_DICT, *exports.PATCHES):
+            undo.enter_context(patch)
         undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self.modules.enter))
         undo.enter_context(
             nn.modules.module.register_module_forward_hook(self.modules.leave, always_call=True)
@@ -66,6 +67,9 @@ class Training:
             runtime.budget.make_room(0)
             runtime.budget.require(0, "The job")
 
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for hooks in self._optimizers if (optimizer := hooks.ref())]
+
     def remove(self) -> None:
         self._undo.close()
 
@@ -73,6 +77,8 @@ class Training:
         return any(hooks.consume(tracked, parameter) for hooks in self._optimizers)
 
     def _before_pass(self, site: int) -> None:
+        for hooks in self._optimizers:
+            hooks.ledger.before_pass()
         trained = self._activations.loaded_any or self._gradients.produced_any
         if trained and not self._optimizers:
             self._end_step(counts=True)

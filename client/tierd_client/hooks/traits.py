@@ -17,7 +17,7 @@ from tierd_client.hooks import stepping
 from tierd_client.hooks.stepping import Stepper
 from tierd_client.units import tensors_in
 
-_GRADIENT_SCALES = (1e-3, 1.0, 1e3, 1.0)
+_GRADIENT_SCALES = (1e-3, 1.0, 1e3, 1.0) * 3
 """One for each step of a trial, so that clipping by a global norm shows."""
 _PIECE = 64
 
@@ -56,7 +56,7 @@ def find(optimizer: Optimizer, kwargs: dict[str, Any], *, with_closure: bool) ->
         for tensor in tensors_in(whole.twin.state.get(parameter, {}).values())
         if tensor.numel() >= parameter.numel()
     )
-    return Traits(per_parameter, element_wise, state_bytes / sum(p.nbytes for p in whole.all))
+    return Traits(per_parameter, element_wise, state_bytes / max(1, sum(p.nbytes for p in whole.all)))
 
 
 class _Trial:
@@ -67,14 +67,16 @@ class _Trial:
         self.drew_random = False
         self.twin = twin = object.__new__(type(optimizer))
 
-        # A list of the real parameters, however it is kept, must not be copied or stepped.
+        # The real parameters, and whatever else is large, must be neither copied nor stepped.
         memo: dict[int, Any] = {id(optimizer): twin}
+        for tensor in private.tensors_within([v for name, v in vars(optimizer).items() if name != "state"]):
+            if tensor.numel() > _PIECE or isinstance(tensor, torch.nn.Parameter):
+                memo[id(tensor)] = self._tiny(tensor.dim(), tensor.dtype, 0)
         groups = []
         for group in optimizer.param_groups:
-            kinds = dict.fromkeys((p.dim(), p.dtype) for p in group["params"] if p.requires_grad)
+            kinds = dict.fromkeys((p.dim(), p.dtype) for p in group["params"] if _can_learn(p.dtype))
             tiny = [self._tiny(dim, dtype, which) for dim, dtype in kinds for which in range(2)]
             memo[id(group["params"])] = tiny
-            memo |= {id(p): self._tiny(p.dim(), p.dtype, 0) for p in group["params"]}
             groups.append(
                 {**copy.deepcopy({k: v for k, v in group.items() if k != "params"}), "params": tiny}
             )
@@ -90,9 +92,7 @@ class _Trial:
 
     def _tiny(self, dim: int, dtype: torch.dtype, which: int) -> Tensor:
         shape = (*[2] * (dim - 1), _PIECE * (2 + which))[-dim:] if dim else ()
-        return torch.nn.Parameter(
-            self._random(shape, dtype), requires_grad=dtype.is_floating_point or dtype.is_complex
-        )
+        return torch.nn.Parameter(self._random(shape, dtype), requires_grad=_can_learn(dtype))
 
     def _random(self, shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.randn(shape, generator=self._generator, device="cpu").to(dtype)
@@ -124,7 +124,10 @@ class _Trial:
         stepper = Stepper(self.twin, self._kwargs)
         for group in self.twin.param_groups:
             for parameter in group["params"]:
-                state, update = self.twin.state[parameter], functools.partial(stepper.update, group)
+                state, update = (
+                    self.twin.state[parameter],
+                    functools.partial(stepper.update, group, parameter),
+                )
                 self.twin.state[parameter] = _update_in_pieces(update, parameter, state)
 
     def outcome(self) -> list[Any]:
@@ -133,6 +136,10 @@ class _Trial:
         states = [self.twin.state.get(parameter, {}) for parameter in self.all]
         shared = [value for key, value in self.twin.state.items() if not isinstance(key, Tensor)]
         return [self.twin.param_groups, states, shared, own]
+
+
+def _can_learn(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _update_in_pieces(update: stepping.Update, parameter: Tensor, state: stepping.State) -> stepping.State:

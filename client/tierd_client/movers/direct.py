@@ -1,6 +1,7 @@
 """The mover between memory and the drives, by direct I/O."""
 
 import logging
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,7 @@ class DriveMover:
         self.leases = [DriveLease(link, drive) for drive in link.drives]
         self.trouble = None if self.leases else "this job has no drive"
         """Why the last tensor that was to leave could not."""
+        self._windows = weakref.WeakSet[pages.SharedWindow]()
         self._sources: dict[tuple[str, int], Source | None] = {}
 
     def place(self, regions: Sequence[tuple[int, int]]) -> tuple[Home, list[int]]:
@@ -69,6 +71,7 @@ class DriveMover:
             home.window = pages.SharedWindow(
                 home.file.fd, home.extent.offset, home.extent.nbytes, home.extent
             )
+            self._windows.add(home.window)
         return home.window
 
     def home_in_source(self, region: pages.Region, address: int, nbytes: int) -> tuple[Home, int] | None:
@@ -93,6 +96,8 @@ class DriveMover:
 
     def close(self) -> None:
         self.engine.close()
+        for window in list(self._windows):
+            window.make_private()
         for lease in self.leases:
             lease.space.close()
         self.close_files()

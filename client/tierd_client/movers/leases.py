@@ -20,28 +20,27 @@ class DriveLease:
         self.drive = drive
         self.failure: str | None = None
         self._link = link
-        self._ahead_bytes = min(2 * GIB, drive.capacity_bytes // 4)
-        lease, fd = link.ask(protocol.LeaseRequest(drive.path, self._ahead_bytes, True), protocol.Lease)
+        self._asked_bytes = self._ahead_of(0)
+        lease, fd = link.ask(protocol.LeaseRequest(drive.path, self._asked_bytes, True), protocol.Lease)
         assert fd is not None
         disk = os.fstatvfs(fd)
         self.disk_bytes = disk.f_blocks * disk.f_frsize
         self.space = Space(DriveFile(fd, f"the drive {drive.path}"), lease.nbytes)
-        self._asked_bytes = self._ahead_bytes
         self._pending: Future[Answer[protocol.Lease]] | None = None
 
     def allocate(self, nbytes: int) -> Extent:
         end = self.space.end_of_next(nbytes)
         self._take_grant(wait=end > self.space.granted_bytes)
         short = end > self.space.granted_bytes
-        if short or (end + self._ahead_bytes // 2 > self._asked_bytes and not self._pending):
-            self._ask(end + self._ahead_bytes)
+        if short or ((end + self._ahead_of(end)) // 2 > self._asked_bytes and not self._pending):
+            self._ask(self._ahead_of(end))
             self._take_grant(wait=short)
         return self.space.allocate(nbytes)
 
     def release_idle(self, *, at_once: bool) -> None:
         self.space.release_idle(at_once=at_once)
-        enough = self.space.reserved_end + self._ahead_bytes
-        if enough + self._ahead_bytes < self.space.granted_bytes:
+        enough = self._ahead_of(self.space.reserved_end)
+        if self._ahead_of(enough) < self.space.granted_bytes:
             self.space.granted_bytes = enough
             self._ask(enough)
 
@@ -54,6 +53,10 @@ class DriveLease:
     def claim(self) -> protocol.LeaseRequest:
         """What the next daemon must be told, should this one end."""
         return protocol.LeaseRequest(self.drive.path, self.space.granted_bytes)
+
+    def _ahead_of(self, nbytes: int) -> int:
+        """It grows with use, so that idle jobs hold little of the drive."""
+        return nbytes + max(nbytes // 4, min(GIB, self.drive.capacity_bytes // 64))
 
     def _ask(self, nbytes: int) -> None:
         self._asked_bytes = nbytes

@@ -70,7 +70,8 @@ class Recorder:
     def open_op(self, key: Hashable | None, size: int, units: Iterable[Unit]) -> None:
         self._died_bytes = 0
         unmanaged = self._unmanaged_bytes()
-        self.ops.append(Op(key, size, self._device.record(), unmanaged, unmanaged))
+        least = unmanaged - self._budget.doubtful_bytes  # Growth is measured from here.
+        self.ops.append(Op(key, size, self._device.record(), least, unmanaged))
         for unit in units:
             self.used(unit)
 

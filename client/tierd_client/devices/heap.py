@@ -1,0 +1,43 @@
+"""Making glibc's allocator give large blocks back as soon as they are freed, and letting it off again."""
+
+import os
+
+from tierd import libc
+from tierd.sizes import MIB
+
+_LARGE_BYTES = MIB
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._old_end = 0
+        """Where the heap ended when it was tightened; 0 while it is not."""
+        self._plugs: list[int] = []
+
+    def tighten(self) -> None:
+        if not self._old_end:
+            libc.mallopt(libc.M_MMAP_THRESHOLD, _LARGE_BYTES)
+            libc.mallopt(libc.M_TRIM_THRESHOLD, 4 * MIB)
+            self._old_end = libc.heap_end()
+            self.trim()
+
+    def relax(self) -> None:
+        """Fresh mappings cost page faults, which a job with room to spare need not pay."""
+        if self._old_end:
+            self._old_end = 0
+            while self._plugs:
+                libc.free(self._plugs.pop())
+            if "MALLOC_MMAP_THRESHOLD_" not in os.environ:  # Where glibc's own rule ends up in training.
+                libc.mallopt(libc.M_MMAP_THRESHOLD, 32 * MIB)
+                libc.mallopt(libc.M_TRIM_THRESHOLD, 64 * MIB)
+
+    def trim(self) -> None:
+        """Release free pages, and plug the large holes that earlier tensors left in the heap.
+
+        Whatever the threshold, glibc fills a hole before it maps a block, and keeps the pages when that
+        block is freed. A plug is never touched, so it takes addresses but no memory.
+        """
+        libc.malloc_trim()
+        while 0 < (block := libc.malloc(_LARGE_BYTES)) < self._old_end:
+            self._plugs.append(block)
+        libc.free(block)
