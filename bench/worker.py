@@ -31,10 +31,10 @@ class Side:
 def build(workload: str) -> Any:
     if workload != "narrow":
         return workloads.build(workload)
-    import transformers  # As many parameters as llama-3, in tensors of 256 and 704 KiB.
+    import transformers  # Many small layers, with tensors of 256 and 704 KiB.
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 200, "num_attention_heads": 4}
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 64, "num_attention_heads": 4}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=8192, use_cache=False))
 
 

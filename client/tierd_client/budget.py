@@ -14,6 +14,8 @@ from tierd_client.roster import Roster
 from tierd_client.units import Kind, State, Unit
 
 _RECLAIM_SECONDS = 0.25
+_RECENT_USES = 8
+"""What was used within this many is likely to be used again at once, as a pack is. It goes last."""
 _CUSHION_BYTES = 16 * MIB
 """Spares only save time, so they stay well clear of the ceiling."""
 _FIRST_TO_GO = {Kind.OPTIMIZER: 0, Kind.PARAMETER: 1, Kind.ACTIVATION: 1, Kind.GRADIENT: 2, Kind.OTHER: 2}
@@ -120,7 +122,10 @@ class Budget:
     def _evict(self, nbytes: int, tried: set[Unit], *, force: bool) -> None:
         if self._shortfall(nbytes) <= 0:
             return
-        for unit in sorted(self._candidates(tried), key=self.rank):
+        recent = self._roster.clock - _RECENT_USES
+        for unit in sorted(self._candidates(tried), key=lambda unit: (unit.last_used > recent, self.rank(unit))):
+            if not force and unit.last_used > recent:
+                return
             if force:
                 tried.add(unit)
             before = self._taken_bytes()

@@ -43,7 +43,7 @@ def prefetch(runtime: Runtime, subject: Subject) -> list[Unit]:
     runtime.scopes.enter(scope)
     try:
         for unit in units:
-            runtime.pacer.touch(unit)
+            runtime.roster.touch(unit)
             runtime.pacer.make_room(0 if unit.landing else unit.away_bytes, 0, "A prefetch")
             runtime.residency.prefetch(unit)
     finally:

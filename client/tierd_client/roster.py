@@ -14,6 +14,8 @@ class Roster:
         """Those with members, in the order of their first."""
         self.by_key: dict[Hashable, Unit] = {}
         self.resident_bytes = 0
+        self.clock = 0
+        """Counts uses."""
         self.dead: deque[StorageRef] = deque()
         """Filled by weak references. Their callback runs no Python, which could swallow a Ctrl-C."""
         self.on_removed: Callable[[Member], None] | None = None
@@ -25,6 +27,10 @@ class Roster:
 
     def unit(self, key: Hashable, kind: Kind) -> Unit:
         return self.by_key.get(key) or self.new_unit(key, kind)
+
+    def touch(self, unit: Unit) -> None:
+        self.clock += 1
+        unit.last_used = self.clock
 
     def find(self, storage: UntypedStorage | None) -> Member | None:
         member = member_for(storage)

@@ -70,7 +70,7 @@ def building(runtime: Runtime, state: ModelState) -> Iterator[None]:
                 return
             tracked = state.track(tensor, f"{type(module).__name__}.{name}")
             if unit := state.adopt(tracked, Kind.PARAMETER, tensor):
-                runtime.pacer.touch(unit)
+                runtime.roster.touch(unit)
                 runtime.pacer.make_room(0, 0, None)
 
     loads = _MappedLoads(runtime)

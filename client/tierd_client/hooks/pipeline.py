@@ -127,7 +127,7 @@ class Pipeline:
                 return
             for unit in away:
                 self._runtime.residency.prefetch(unit)
-                unit.last_used = 1 << 60
+                self._runtime.roster.touch(unit)
 
     def _update(self, part: Part) -> None:
         runtime, stepper = self._runtime, self._stepper
@@ -151,6 +151,8 @@ class Pipeline:
                     )
                 else:
                     update(parameter.detach(), parameter.grad, state)
+            if not state:
+                del self._optimizer.state[parameter]
         if direct:
             stepper.step(part.group, direct)
 

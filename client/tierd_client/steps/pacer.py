@@ -48,7 +48,7 @@ class Pacer:
         self._routines: dict[Hashable, Routine] = {}
         self._routine = Routine()
         self._counts: dict[Hashable, int] = {}
-        self._clock = self._ops = self._forced_at_start = 0
+        self._ops = self._forced_at_start = 0
         self._started = 0.0
         self._off_plan = False
         self._is_first = True
@@ -85,7 +85,7 @@ class Pacer:
 
         missing = 0
         for unit in units:
-            self.touch(unit)
+            self._roster.touch(unit)
             if unit.state is State.LEAVING:
                 residency.turn_back(unit)
             if unit.state is State.AWAY:
@@ -136,12 +136,8 @@ class Pacer:
         finally:
             self._watch(self.is_open or not self._routine.is_settled)
 
-    def touch(self, unit: Unit) -> None:
-        self._clock += 1
-        unit.last_used = self._clock
-
     def wrote(self, unit: Unit) -> None:
-        self.touch(unit)
+        self._roster.touch(unit)
         if self.recorder:
             self.recorder.wrote(unit)
 

@@ -1,0 +1,98 @@
+"""Running one loop twice, plainly and under tierd, and comparing the bits."""
+
+import torch
+from torch import nn
+
+import tierd_client
+from tests.support import MIB, room
+
+
+def squeeze(job, room_bytes=0):
+    """Have the job evict all but `room_bytes` of what it can, while its limit still lets it run.
+
+    A real limit cannot press on a model that is smaller than the noise in a process's resident set.
+    So the ceiling is made to follow the memory that the job does not manage.
+    """
+    runtime = job._runtime
+    budget, residency = runtime.budget, runtime.residency
+    budget.ceiling_bytes = room_bytes + 8 * MIB * bool(room_bytes)
+    budget.used_bytes = lambda: residency.resident_bytes
+    budget.controlled_bytes = lambda: room_bytes or 64 * MIB
+    budget.is_ample_for = lambda _: False
+    return job
+
+
+def bits(value):
+    if isinstance(value, torch.Tensor):
+        dense = (
+            value.detach()
+            .to_dense()
+            .resolve_conj()
+            .resolve_neg()
+            .clone(memory_format=torch.contiguous_format)
+        )
+        return value.dtype, tuple(value.shape), hash(dense.reshape(-1).view(torch.uint8).numpy().tobytes())
+    if isinstance(value, nn.Module):
+        return bits([value.state_dict(), [parameter.grad for parameter in value.parameters()]])
+    if isinstance(value, torch.optim.Optimizer):
+        return bits(value.state_dict())
+    if isinstance(value, dict):
+        return {key: bits(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [bits(item) for item in value]
+    return value
+
+
+def assert_same_bits(build, loop, *, room_mib=None, room_bytes=0, **options):
+    """`build()` gives a model and an optimizer, and `loop(model, optimizer)` what else to compare.
+
+    With `room_mib` the limit is a real one, and must hold. Returns the job's stats.
+    """
+    torch.manual_seed(0)
+    parts = build()
+    expected = bits([loop(*parts), parts])
+    del parts
+
+    torch.manual_seed(0)
+    limit = room(room_mib) if room_mib else None
+    parts = build()
+    with tierd_client.Job(memory=limit, **options) as job:
+        (job if room_mib else squeeze(job, room_bytes)).attach(*parts)
+        result = loop(*parts)
+        stats = job.stats()
+        assert bits([result, parts]) == expected
+    assert stats["written_bytes"] > 0 and stats["fetched_bytes"] > 0
+    assert not room_mib or stats["peak_bytes"] <= limit
+    return stats
+
+
+def mlp(width=128, depth=4):
+    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
+
+
+def with_adam(model):
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+
+def train(model, optimizer, steps=4, rows=64, width=128, before_step=None):
+    losses = []
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss = model(torch.randn(rows, width)).float().square().mean()
+        loss.backward()
+        if before_step:
+            before_step(step)
+        optimizer.step()
+        losses.append(loss.detach())
+    return losses
+
+
+class Around(nn.Module):
+    """`function` between two stacks of layers, so that what it saves has time to leave."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.before, self.function, self.after = mlp(depth=1), function, mlp(depth=2)
+
+    def forward(self, x):
+        return self.after(self.function(self.before(x)))

@@ -1,0 +1,54 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import Daemon
+from tierd.drive.disks import pick_drive
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def disk():
+    """A folder on a real disk, since /tmp may be RAM. It also keeps the tests from the user's own daemon."""
+    with (
+        tempfile.TemporaryDirectory(prefix="t", dir=pick_drive()) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name in [name for name in os.environ if name.startswith("TIERD_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_RUNTIME_DIR", folder)
+        patch.setenv("XDG_STATE_HOME", folder)
+        yield Path(folder)
+
+
+@pytest.fixture
+def folder(disk):
+    with tempfile.TemporaryDirectory(prefix="", dir=disk) as name:
+        yield Path(name)
+
+
+@pytest.fixture(scope="session")
+def daemon(disk):
+    running = Daemon(disk)
+    yield running
+    running.stop()
+
+
+@pytest.fixture
+def start_daemon(folder):
+    """For tests that stop their daemon, or need other settings."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Daemon(folder, *arguments, **options))
+        return started[-1]
+
+    yield start
+    for running in started:
+        running.process.kill()
+        running.process.wait()
