@@ -26,22 +26,27 @@ COMPARISONS = {
         "gradient checkpointing": Side("small", checkpointing=True),
         "tierd 2200MiB": Side("small", {"memory": "2200MiB"}),
         "tierd 2200MiB, activations only": Side("small", {"memory": "2200MiB", "offload": "activations"}),
-        "tierd 1400MiB": Side("small", {"memory": "1400MiB"}),
         "tierd 3000MiB (fits)": Side("small", {"memory": "3000MiB"}),
         "plain, glibc's defaults": Side("small", default_allocator=True),
     },
     "llama-12": {
-        "plain": Side("llama-12"),
-        "tierd 1536MiB": Side("llama-12", {"memory": "1536MiB"}),
-        "tierd 1536MiB, step_in_backward": Side("llama-12", {"memory": "1536MiB", "step_in_backward": True}),
+        "plain": Side("llama-12", steps=4),
+        "tierd 1536MiB": Side("llama-12", {"memory": "1536MiB"}, steps=4),
+        "tierd 1536MiB, step_in_backward": Side(
+            "llama-12", {"memory": "1536MiB", "step_in_backward": True}, steps=4
+        ),
     },
     "accumulation": {
-        "plain": Side("llama-3", steps=3, micro_batches=8, clip=True),
-        "tierd 1536MiB": Side("llama-3", {"memory": "1536MiB"}, steps=3, micro_batches=8, clip=True),
+        "plain": Side("llama-1", steps=3, micro_batches=8, clip=True),
+        "tierd 1200MiB": Side("llama-1", {"memory": "1200MiB"}, steps=3, micro_batches=8, clip=True),
+    },
+    "wide": {
+        "plain": Side("llama-3"),
+        "tierd 1GiB": Side("llama-3", {"memory": "1GiB"}),
     },
     "narrow": {
         "plain": Side("narrow"),
-        "tierd 1536MiB": Side("narrow", {"memory": "1536MiB"}),
+        "tierd 1GiB": Side("narrow", {"memory": "1GiB"}),
     },
 }
 

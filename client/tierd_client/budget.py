@@ -38,6 +38,7 @@ class Budget:
         self.forced_bytes = 0
         self._device, self._roster, self._residency, self._mover = device, roster, residency, mover
         self._reclaimed_at = 0.0
+        residency.before_allocating = self.shed_spares
 
     def used_bytes(self) -> int:
         return self._device.used_bytes() + self._mover.engine.unread_bytes - self._residency.spares.nbytes
@@ -123,7 +124,9 @@ class Budget:
         if self._shortfall(nbytes) <= 0:
             return
         recent = self._roster.clock - _RECENT_USES
-        for unit in sorted(self._candidates(tried), key=lambda unit: (unit.last_used > recent, self.rank(unit))):
+        for unit in sorted(
+            self._candidates(tried), key=lambda unit: (unit.last_used > recent, self.rank(unit))
+        ):
             if not force and unit.last_used > recent:
                 return
             if force:

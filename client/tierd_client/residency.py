@@ -33,6 +33,7 @@ class Residency:
         self._roster, self._device, self._mover, self._verify = roster, device, mover, verify
         self._engine = mover.engine
         self.spares = Spares(device)
+        self.before_allocating: Callable[[int], None] = lambda nbytes: None
         self.leaving: deque[Unit] = deque()
         self.landing_bytes = 0
         self.evicted_bytes = self.fetched_bytes = 0
@@ -191,6 +192,9 @@ class Residency:
         # Kernels choose their path, and so their rounding, by alignment: the shift is kept.
         shapes = [(member.nbytes, member.offset % 64) for member in members]
         spares = [self.spares.take(*shape) for shape in shapes]
+        self.before_allocating(
+            sum(m.nbytes for m, spare in zip(members, spares, strict=True) if spare is None)
+        )
         unit.landing = [
             self._device.allocate(*shape) if spare is None else spare
             for shape, spare in zip(shapes, spares, strict=True)

@@ -4,13 +4,10 @@ Fresh memory must be faulted in and zeroed, which costs more than the read that 
 free in the budget, so whoever is about to use that room for anything else sheds them first.
 """
 
-from collections import deque
-
 from torch import UntypedStorage
 
 from tierd_client import private
 from tierd_client.devices.base import Device
-from tierd_client.units import SMALL_BYTES
 
 
 class Spares:
@@ -19,26 +16,29 @@ class Spares:
         self.wanted = False
         """Only while a plan says how much room the step needs."""
         self._device = device
-        self._kept: deque[tuple[tuple[int, int], UntypedStorage]] = deque()
+        self._kept: dict[tuple[int, int], list[UntypedStorage]] = {}
+        """By size and shift, with the shape that was given longest ago first."""
 
     def give(self, storage: UntypedStorage, *, reusable: bool) -> None:
-        if self.wanted and reusable and storage.nbytes() >= SMALL_BYTES:
-            self._kept.append(((storage.nbytes(), private.address(storage) % 64), storage))
+        if self.wanted and reusable:
+            shape = storage.nbytes(), private.address(storage) % 64
+            self._kept[shape] = [*self._kept.pop(shape, ()), storage]
             self.nbytes += storage.nbytes()
         else:
             self._device.release(storage)
 
     def take(self, nbytes: int, shift: int) -> UntypedStorage | None:
-        for index, (shape, storage) in enumerate(self._kept):
-            if shape == (nbytes, shift):
-                del self._kept[index]
-                self.nbytes -= nbytes
-                return storage
-        return None
+        alike = self._kept.get((nbytes, shift))
+        if alike is None:
+            return None
+        if len(alike) == 1:
+            del self._kept[nbytes, shift]
+        self.nbytes -= nbytes
+        return alike.pop()
 
     def shed(self, kept_bytes: int) -> None:
         """Release the oldest until at most `kept_bytes` are left."""
-        while self._kept and self.nbytes > kept_bytes:
-            (nbytes, _), storage = self._kept.popleft()
+        while self.nbytes > kept_bytes and self._kept:
+            storage = self.take(*next(iter(self._kept)))
+            assert storage is not None
             self._device.release(storage)
-            self.nbytes -= nbytes
