@@ -16,9 +16,9 @@ def main(workload: str = "llama-44", memory: str = "2GiB") -> None:
     with common.scratch((layers + 1) * DISK_BYTES_A_LAYER) as folder, common.daemon(folder):
         checkpoint = str(folder / "checkpoint.pt")
         sides = {
-            "3 steps": Side(workload, options, steps=3),
-            "2 steps, then save": Side(workload, options, steps=2, save=checkpoint),
-            "load, then 1 step": Side(workload, options, steps=1, first_step=2, load=checkpoint),
+            "2 steps": Side(workload, options, steps=2),
+            "1 step, then save": Side(workload, options, steps=1, save=checkpoint),
+            "load, then 1 step": Side(workload, options, steps=1, first_step=1, load=checkpoint),
         }
         weights = []
         for name, side in sides.items():

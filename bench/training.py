@@ -32,17 +32,15 @@ COMPARISONS = {
     "llama-12": {
         "plain": Side("llama-12", steps=4),
         "tierd 1536MiB": Side("llama-12", {"memory": "1536MiB"}, steps=4),
-        "tierd 1536MiB, step_in_backward": Side(
-            "llama-12", {"memory": "1536MiB", "step_in_backward": True}, steps=4
-        ),
     },
     "accumulation": {
         "plain": Side("llama-1", steps=3, micro_batches=8, clip=True),
         "tierd 1200MiB": Side("llama-1", {"memory": "1200MiB"}, steps=3, micro_batches=8, clip=True),
     },
-    "wide": {
+    "llama-3": {
         "plain": Side("llama-3"),
         "tierd 1GiB": Side("llama-3", {"memory": "1GiB"}),
+        "tierd 1GiB, step_in_backward": Side("llama-3", {"memory": "1GiB", "step_in_backward": True}),
     },
     "narrow": {
         "plain": Side("narrow"),

@@ -35,6 +35,7 @@ def write(runtime: Runtime, member: Member, start: int, source: Tensor) -> None:
     transfer = _move(runtime, Action.WRITE if whole else Action.PATCH, member, start, source)
     member.digest = transfer.digests[0] if whole and transfer.digests else None
     runtime.residency.evicted_bytes += source.nbytes
+    runtime.residency.patched_bytes += 0 if whole else source.nbytes
 
 
 def is_reachable(member: Member | None) -> bool:

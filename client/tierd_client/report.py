@@ -54,7 +54,7 @@ class Reporter:
         if self._announced:
             return
         self._announced = True
-        link, daily = self._runtime.link, _daily_bytes(plan)
+        link, daily = self._runtime.link, self._daily_bytes(plan)
         line = (
             f"tierd: {printable(link.job.name)} is planned: device {format_size(plan.peak_bytes)}, host 0 B, "
             f"nvme {format_size(plan.away_bytes)}; predicted step {plan.step_seconds:.3g} s; "
@@ -89,7 +89,7 @@ class Reporter:
             (
                 "written",
                 format_size(status.written_bytes)
-                + (f"; {format_size(_daily_bytes(plan))} per day" if plan else ""),
+                + (f"; {format_size(self._daily_bytes(plan))} per day" if plan else ""),
             ),
             ("stalled", f"{status.stall_seconds:.2f} s"),
         ]
@@ -99,9 +99,9 @@ class Reporter:
             rows.append(("drive", f"{lease.drive.path}: {lease.failure or path}"))
         return columns(rows)
 
-
-def _daily_bytes(plan: Plan) -> float:
-    return plan.written_bytes * _DAY_SECONDS / plan.step_seconds if plan.step_seconds else 0.0
+    def _daily_bytes(self, plan: Plan) -> float:
+        written = plan.written_bytes + self._runtime.residency.patched_bytes / max(1, self._training.steps)
+        return written * _DAY_SECONDS / plan.step_seconds if plan.step_seconds else 0.0
 
 
 class _UnlessConfigured(logging.Handler):

@@ -37,6 +37,8 @@ class Residency:
         self.leaving: deque[Unit] = deque()
         self.landing_bytes = 0
         self.evicted_bytes = self.fetched_bytes = 0
+        self.patched_bytes = 0
+        """Written a piece at a time, which no plan knows of."""
         self.stall_seconds = 0.0
 
     @property

@@ -196,6 +196,7 @@ class Shuffled(nn.Module):
 
 
 @pytest.mark.parametrize("make", [Shuffled, lambda: mlp(depth=24)])
+@pytest.mark.own_process
 def test_the_limit_holds_as_batches_change_and_layers_are_reordered_or_skipped(make):
     def loop(model, optimizer):
         return [train(model, optimizer, 1, rows) for rows in (18000, 18000, 18000, 20000, 9000, 30000, 17000)]

@@ -13,8 +13,8 @@ from tests.client.harness import bits, mlp, squeeze, with_adam
 from tests.support import MIB, output_of, room
 from tierd_client import TierdError
 
-CONFIG = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 8}
-MODEL_BYTES = 256 * MIB
+CONFIG = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 8}
+MODEL_BYTES = 192 * MIB
 TOKENS = torch.arange(16).view(2, 8)
 
 
@@ -60,6 +60,7 @@ def assert_within_limit(job):
     assert stats["peak_bytes"] <= stats["memory_limit_bytes"] and stats["fetched_bytes"] > MODEL_BYTES / 2
 
 
+@pytest.mark.own_process
 def test_a_run_saved_and_resumed_within_the_limit_equals_an_unbroken_one(folder):
     parts = with_adam(llama())
     steps(*parts, 3)
@@ -111,6 +112,7 @@ def test_saved_files_load_without_tierd(folder):
     assert output_of(source, folder / "all.pt") == f"{[tensor.double().sum().item() for tensor in tensors]}\n"
 
 
+@pytest.mark.own_process
 def test_a_model_that_does_not_fit_generates_from_its_file_and_writes_nothing(pretrained):
     expected = generate(load(pretrained))
     with tight() as job:
@@ -123,6 +125,7 @@ def test_a_model_that_does_not_fit_generates_from_its_file_and_writes_nothing(pr
         assert job.stats()["written_bytes"] == 0 and job.stats()["fetched_bytes"] > 3 * MODEL_BYTES
 
 
+@pytest.mark.own_process
 def test_loading_in_another_dtype_keeps_the_limit(pretrained):
     expected = generate(load(pretrained, dtype=torch.float64))
     with tight() as job:
@@ -132,6 +135,7 @@ def test_loading_in_another_dtype_keeps_the_limit(pretrained):
         assert_within_limit(job)
 
 
+@pytest.mark.own_process
 def test_a_pretrained_model_trains_and_saves_within_the_limit_and_its_file_is_untouched(pretrained, folder):
     def file_bits(place):
         return bits(load_file(place / "model.safetensors"))

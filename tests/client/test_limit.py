@@ -33,11 +33,13 @@ def _warm():
     train(*deep(), 1, ROWS)
 
 
+@pytest.mark.own_process
 def test_the_limit_holds_from_the_first_step_with_the_same_bits():
     stats = assert_same_bits(deep, functools.partial(train, rows=ROWS), room_mib=120)
     assert stats["overshoot_bytes"] == 0 and stats["written_bytes"] > 4 * 130 * MIB
 
 
+@pytest.mark.own_process
 def test_a_plan_evicts_only_the_excess_and_prefetches_it(monkeypatch):
     model, optimizer = deep()
     job = tierd_client.attach(model, optimizer, memory=room(200))
@@ -58,6 +60,7 @@ def test_a_plan_evicts_only_the_excess_and_prefetches_it(monkeypatch):
     assert len(requested) >= 7 and set(requested) == {"ahead"}
 
 
+@pytest.mark.own_process
 def test_a_job_that_fits_writes_nothing_from_the_second_step_on():
     model, optimizer = deep()
     job = tierd_client.attach(model, optimizer, memory=room(335))
@@ -73,6 +76,7 @@ def test_a_job_with_ample_room_moves_nothing_at_all():
 
 
 @pytest.mark.parametrize(("mib", "level"), [(2000, logging.INFO), (120, logging.WARNING)])
+@pytest.mark.own_process
 def test_a_planned_job_logs_one_line(caplog, monkeypatch, mib, level):
     model, optimizer = deep()
     with tierd_client.attach(model, optimizer, memory=room(mib), name="a\nb") as job:
@@ -119,6 +123,7 @@ def test_a_full_drive_is_named_and_nothing_is_lost(start_daemon):
     assert bits(model.state_dict()) == before
 
 
+@pytest.mark.own_process
 def test_an_overshoot_is_reported(caplog):
     model, optimizer = with_adam(mlp())
     job = tierd_client.attach(model, optimizer, memory=room(50))
@@ -126,3 +131,13 @@ def test_an_overshoot_is_reported(caplog):
     ballast = bytearray(b"x") * (150 * MIB)
     assert job.stats()["overshoot_bytes"] > len(ballast) / 2
     assert "over)" in job.report() and "over its limit" in caplog.text
+
+
+@pytest.mark.own_process
+def test_the_limit_holds_in_a_process_whose_heap_an_earlier_job_has_grown():
+    model, optimizer = deep()
+    with tierd_client.attach(model, optimizer):
+        train(model, optimizer, 4, ROWS)
+    job = tierd_client.attach(model, optimizer, memory=(limit := room(120)))
+    train(model, optimizer, 4, ROWS)
+    assert job.stats()["peak_bytes"] <= limit and job.stats()["fetched_bytes"] > 400 * MIB

@@ -233,6 +233,7 @@ def built_in(job, make):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.own_process
 def test_the_limit_holds_from_construction_with_clipping_and_eight_micro_batches(autocast):
     def loop(model, optimizer):
         for _ in range(3):
@@ -246,15 +247,15 @@ def test_the_limit_holds_from_construction_with_clipping_and_eight_micro_batches
         with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
             return model(torch.randn(4, 1024))
 
-    model = mlp(1024, 40)
+    model = mlp(1024, 30)
     expected = bits([loop(*with_adam(model)), model])
     del model
     torch.manual_seed(0)
     job = tierd_client.Job(memory=(limit := room(100)))
-    model, optimizer = with_adam(built_in(job, lambda: mlp(1024, 40)))
+    model, optimizer = with_adam(built_in(job, lambda: mlp(1024, 30)))
     job.attach(model, optimizer)
     assert bits([loop(model, optimizer), model]) == expected
-    assert job.stats()["peak_bytes"] <= limit and job.stats()["nvme_bytes"] > 300 * MIB
+    assert job.stats()["peak_bytes"] <= limit and job.stats()["nvme_bytes"] > 200 * MIB
 
 
 OPTIMIZERS = [

@@ -125,6 +125,7 @@ def test_hooks_and_schedulers_fire_once_a_step_and_in_order():
     assert_same_bits(builder(optim.AdamW), loop)
 
 
+@pytest.mark.own_process
 def test_an_optimizer_that_neither_splits_nor_fits_is_refused_by_name_before_any_update():
     limit = room(100)
     model, optimizer = builder(CountsByGroup, lambda: mlp(1024, 20))()
@@ -150,6 +151,7 @@ class Lookup(nn.Module):
     ("name", "options"),
     [("AdamW-fused", {}), ("AdamW-loop", {}), ("Adam-foreach", {"step_in_backward": True})],
 )
+@pytest.mark.own_process
 def test_a_parameter_too_large_for_one_part_is_updated_in_pieces(name, options):
     def loop(model, optimizer):
         return train(model, optimizer, rows=4), optimizer.zero_grad()
@@ -158,6 +160,7 @@ def test_a_parameter_too_large_for_one_part_is_updated_in_pieces(name, options):
     assert stats["written_bytes"] > 4 * 130 * MIB
 
 
+@pytest.mark.own_process
 def test_a_large_parameter_that_cannot_be_cut_is_refused_by_name():
     limit = room(160)
     model, optimizer = builder(Noisy, Lookup)()

@@ -38,7 +38,8 @@ class CpuDevice:
 
     def allocate(self, nbytes: int, shift: int = 0) -> UntypedStorage:
         storage = UntypedStorage(nbytes + shift, device="cpu")
-        if nbytes >= 4 * MIB:  # One fault for each 2 MiB, and long runs for the drive to write into.
+        # Huge pages save faults. In the heap the advice would outlast the block, and bloat its successors.
+        if nbytes >= 4 * MIB and storage.data_ptr() > libc.heap_end():
             libc.advise(storage.data_ptr(), nbytes, mmap.MADV_HUGEPAGE)
         return storage[shift:] if shift else storage
 

@@ -1,5 +1,6 @@
 """Making glibc's allocator give large blocks back as soon as they are freed, and letting it off again."""
 
+import mmap
 import os
 
 from tierd import libc
@@ -39,5 +40,6 @@ class Heap:
         """
         libc.malloc_trim()
         while 0 < (block := libc.malloc(_LARGE_BYTES)) < self._old_end:
+            libc.advise(block, _LARGE_BYTES, mmap.MADV_DONTNEED)
             self._plugs.append(block)
         libc.free(block)
