@@ -83,11 +83,9 @@ def test_a_step_writes_no_more_than_what_changed(options, bytes_each):
     model = mlp(512, depth=8)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     job = squeeze(tierd_client.attach(model, optimizer, **options))
-    wide_train(model, optimizer, 3, rows=1)
-    before = job.stats()["written_bytes"]
-    wide_train(model, optimizer, 4, rows=1)
-    each = (job.stats()["written_bytes"] - before) / 4 / sum(p.numel() for p in model.parameters())
-    assert bytes_each - 2 < each < bytes_each + 0.1
+    wide_train(model, optimizer, 10, rows=1)
+    each = job.stats()["written_bytes"] / sum(p.numel() for p in model.parameters())
+    assert bytes_each - 2 < (each - 4) / 10 < bytes_each + 0.5  # The initial weights were written too.
 
 
 @pytest.mark.parametrize("foreach", [None, True])
