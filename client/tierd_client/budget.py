@@ -37,7 +37,7 @@ class Budget:
         self.on_forced: Callable[[Unit], None] | None = None
         self.forced_bytes = 0
         self._device, self._roster, self._residency, self._mover = device, roster, residency, mover
-        self._reclaimed_at = 0.0
+        self._next_reclaim_at = 0.0
         residency.before_allocating = self.shed_spares
 
     def used_bytes(self) -> int:
@@ -76,7 +76,7 @@ class Budget:
         residency.collect()
         tried: set[Unit] = set()
         while True:
-            if self._shortfall(nbytes + ahead_bytes) > 0 and time.monotonic() > self._reclaimed_at:
+            if self._shortfall(nbytes + ahead_bytes) > 0 and time.monotonic() > self._next_reclaim_at:
                 self._reclaim()
             self._evict(nbytes + ahead_bytes, tried, force=False)
             self._evict(nbytes, tried, force=True)
@@ -97,9 +97,9 @@ class Budget:
             )
             if used > self.limit_bytes:
                 problem = f"cannot run within the {limit} limit, since {format_size(used)} cannot be freed"
-            raise LimitError(f"{who} {problem}{self._obstacles()}. {self.advice(used + nbytes)}")
+            raise LimitError(f"{who} {problem}{self._obstacles()}. {self._advice(used + nbytes)}")
 
-    def advice(self, needed_bytes: int) -> str:
+    def _advice(self, needed_bytes: int) -> str:
         enough = format_size((needed_bytes + 16 * MIB) * 1.02)
         return f"Raise memory= to at least {enough}, or lower the batch size."
 
@@ -118,7 +118,7 @@ class Budget:
 
     def _reclaim(self) -> None:
         self._device.reclaim()
-        self._reclaimed_at = time.monotonic() + _RECLAIM_SECONDS
+        self._next_reclaim_at = time.monotonic() + _RECLAIM_SECONDS
 
     def _evict(self, nbytes: int, tried: set[Unit], *, force: bool) -> None:
         if self._shortfall(nbytes) <= 0:

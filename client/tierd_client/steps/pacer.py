@@ -112,14 +112,14 @@ class Pacer:
             self.follower.prefetch()
         self._budget.shed_spares(growth_bytes)
 
-    def make_room(self, nbytes: int, spare_bytes: int, who: str | None) -> None:
-        """`nbytes` must fit, and `spare_bytes` should."""
+    def make_room(self, nbytes: int, scratch_bytes: int, who: str | None) -> None:
+        """`nbytes` must fit, and `scratch_bytes` should."""
         ahead = 0
-        if self.follower is None or self._off_plan:
-            spare_bytes += _SCRATCH_BYTES
+        if not self.is_vouched_for:
+            scratch_bytes += _SCRATCH_BYTES
             if self._is_first:  # Nothing is known yet, so writes start before their room is needed.
                 ahead = min(256 * MIB, self._budget.limit_bytes // 16)
-        self._budget.make_room(nbytes + spare_bytes, ahead)
+        self._budget.make_room(nbytes + scratch_bytes, ahead)
         if who:
             self._budget.require(nbytes, who)
 
