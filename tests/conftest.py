@@ -5,11 +5,24 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import Daemon
+from tests import sim
+from tests.support import TEST_DEVICE, Daemon
 from tierd.drive.disks import pick_drive
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["USE_HUB_KERNELS"] = "NO"  # On a GPU, transformers would look for kernels to download.
+collect_ignore = ["gpu" if TEST_DEVICE == "cpu" else "tierd"]
+if TEST_DEVICE == "sim":
+    sim.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test marked `on("cpu", "sim")` is for those devices only."""
+    marks = {item: item.get_closest_marker("on") for item in items}
+    others = [item for item, mark in marks.items() if mark and TEST_DEVICE not in mark.args]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""What the tests share: real daemons, tight limits, and comparisons with plain PyTorch."""
+"""What the tests share: real daemons, and scripts in processes of their own."""
 
 import contextlib
 import ctypes
@@ -19,6 +19,9 @@ from tierd.connection import Connection
 from tierd.errors import DaemonError
 
 MIB = 1 << 20
+TEST_DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+"""Where jobs compute."""
+assert TEST_DEVICE in ("cpu", "sim", "cuda"), "TEST_DEVICE must be cpu, sim or cuda"
 ROOT = Path(__file__).parents[1]
 
 
@@ -52,14 +55,15 @@ def output_of(source, *arguments, **options):
 class Daemon:
     """A real `tierd serve` on a free port."""
 
-    def __init__(self, folder, *arguments, drive_size=""):
+    def __init__(self, folder, *arguments, drive_size="", environment=None):
         self.folder, self.drive, self.socket = folder, folder / "drive", folder / "s"
         self._arguments = arguments or [f"--drive={self.drive}{drive_size}"]
+        self._environment = environment or {}
         self.start()
 
     def start(self):
         command = [sys.executable, "-m", "tierd", "serve", f"--socket={self.socket}", "--port=0"]
-        environment = os.environ | {"XDG_STATE_HOME": str(self.folder / "state")}
+        environment = os.environ | {"XDG_STATE_HOME": str(self.folder / "state")} | self._environment
         self.process = subprocess.Popen([*command, *self._arguments], env=environment)
         with contextlib.closing(until(self._connect)) as connection:
             self.url = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status.url
@@ -82,8 +86,3 @@ def resident_bytes():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_info().rss
-
-
-def room(mib):
-    """A limit that leaves about `mib` of room under its ceiling, over what this process holds now."""
-    return int((resident_bytes() + (mib + 16) * MIB) / 0.99)

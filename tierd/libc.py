@@ -1,7 +1,9 @@
 """The calls into the C library that Python's own modules lack."""
 
 import ctypes
+import errno
 import os
+import platform
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _address, _size, _int, _offset = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int64
@@ -19,6 +21,8 @@ MAP_FIXED = 0x10
 MADV_PAGEOUT, MADV_POPULATE_READ = 21, 22
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 _KEEP_SIZE_AND_PUNCH = 0x03
+_MBIND = {"x86_64": 237, "aarch64": 235}
+_MPOL_PREFERRED = 1
 
 
 def _error() -> OSError:
@@ -49,6 +53,25 @@ def advise(address: int, nbytes: int, advice: int, *, outward: bool = False) -> 
     stop = stop + -stop % PAGE_BYTES if outward else stop - stop % PAGE_BYTES
     if stop > start:
         _libc.madvise(start, stop - start, advice)
+
+
+def prefer_node(address: int, nbytes: int, node: int) -> None:
+    """`mbind`, which only libnuma wraps."""
+    if platform.machine() not in _MBIND:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    mask = (ctypes.c_uint64 * (node // 64 + 2))()
+    mask[node // 64] = 1 << node % 64
+    numbers = (
+        _MBIND[platform.machine()],
+        address,
+        nbytes,
+        _MPOL_PREFERRED,
+        ctypes.addressof(mask),
+        64 * len(mask),
+        0,
+    )
+    if _libc.syscall(*map(ctypes.c_ulong, numbers)):
+        raise _error()
 
 
 def preallocate(fd: int, offset: int, nbytes: int) -> None:

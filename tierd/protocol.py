@@ -11,11 +11,11 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from tierd.errors import DaemonError
-from tierd.plan.trace import Plan, Trace
+from tierd.plan.trace import Link, Plan, Trace
 from tierd.sizes import MIB, Limit, format_size
-from tierd.status import DriveStatus, JobFigures, JobStatus, Status
+from tierd.status import DeviceStatus, DriveStatus, IoPath, JobFigures, JobStatus, Status
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"TIER"
 HEADER = struct.Struct("!4sHI")
 MAX_MESSAGE_BYTES = 64 * MIB
@@ -34,12 +34,18 @@ class Hello:
     device: str
     memory: Limit | None
     device_bytes: Bytes
+    device_name: str = ""
+    free_bytes: Bytes = 0
+    total_bytes: Bytes = 0
+    """These three describe a GPU to a daemon that cannot see it."""
     type: Literal["hello"] = "hello"
 
 
 @dataclass(frozen=True)
 class Welcome:
     job: JobStatus
+    device: DeviceStatus
+    host_capacity_bytes: int
     drives: tuple[DriveStatus, ...]
     type: Literal["welcome"] = "welcome"
 
@@ -65,7 +71,8 @@ class DriveUse:
     path: str
     used_bytes: Bytes
     written_bytes: Bytes
-    buffered_reason: str | None = None
+    io_path: IoPath = "direct"
+    io_path_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,7 @@ class Noted:
 class PlanRequest:
     trace: Trace
     memory_bytes: Bytes
+    links: tuple[Link, ...]
     type: Literal["plan_request"] = "plan_request"
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-IoPath = Literal["direct", "buffered"]
+IoPath = Literal["buffered", "staged", "direct", "gds"]
+"""From the least direct to the most."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +21,24 @@ class Tiers:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GdsStatus:
+    """GPUDirect Storage between one GPU and one drive: its speeds, or why it does not work."""
+
+    drive: str
+    read_bytes_per_second: float | None = None
+    write_bytes_per_second: float | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeviceStatus(TierStatus):
     id: str
+    name: str
     unmanaged_bytes: int
     """In use by processes that are not jobs."""
+    to_host_bytes_per_second: float | None = None
+    from_host_bytes_per_second: float | None = None
+    gds: tuple[GdsStatus, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +65,8 @@ class JobFigures:
     peak_bytes: int = 0
     overshoot_bytes: int = 0
     host_bytes: int = 0
+    pageable_reason: str | None = None
+    """Why some of its host memory is not pinned."""
     nvme_bytes: int = 0
     written_bytes: int = 0
     evicted_bytes: int = 0

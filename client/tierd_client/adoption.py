@@ -4,7 +4,10 @@ from torch import Tensor, UntypedStorage
 
 from tierd.sizes import MIB
 from tierd_client import guard, private
+from tierd_client.backing import leftovers
 from tierd_client.devices import pages
+from tierd_client.devices.base import Direction, Range
+from tierd_client.devices.cpu import CpuDevice
 from tierd_client.runtime import Runtime
 from tierd_client.units import Member, Unit, member_for
 
@@ -16,8 +19,13 @@ def can_adopt(runtime: Runtime, tensor: Tensor, least_bytes: int = 1) -> Untyped
     storage = private.plain_storage(tensor)
     if storage is None or runtime.roster.find(storage):
         return storage
-    ours = storage.device == runtime.device.torch_device and not member_for(storage)
-    return storage if ours and storage.nbytes() >= least_bytes and not storage.is_shared() else None
+    if storage.device != runtime.device.torch_device:
+        return None
+    if (other := member_for(storage)) and leftovers.is_one(other):
+        runtime.pacer.make_room(other.nbytes, 0, None)
+        runtime.budget.persist(lambda: leftovers.restore(tensor), None)
+    is_free = not member_for(storage) and not private.is_shared(storage)
+    return storage if is_free and storage.nbytes() >= least_bytes else None
 
 
 def adopt(runtime: Runtime, tensor: Tensor, storage: UntypedStorage, name: str, unit: Unit) -> Member:
@@ -30,18 +38,18 @@ def adopt(runtime: Runtime, tensor: Tensor, storage: UntypedStorage, name: str, 
         member = _add(runtime, tensor, storage, name, unit)
     runtime.residency.show(member)
     member.add_owner(tensor)
-    if member.away or member in member.unit.moving:
+    if member.guarded:
         guard.put_on(tensor)
     return member
 
 
 def _add(runtime: Runtime, tensor: Tensor, storage: UntypedStorage, name: str, unit: Unit) -> Member:
-    if storage.resizable():
+    if storage.resizable() or not runtime.device.is_host:
         return runtime.roster.add(storage, name, unit)
     address, nbytes = private.address(storage), storage.nbytes()
     region = pages.file_region(address)
     is_private = region is not None and region.permissions.endswith("p")
-    if region and is_private and (found := runtime.mover.home_in_source(region, address, nbytes)):
+    if region and is_private and (found := runtime.mover.sources.home(region, address, nbytes)):
         member = runtime.roster.add(storage, name, unit)
         member.add_owner(tensor)
         member.home, member.offset = found
@@ -65,13 +73,14 @@ def _add(runtime: Runtime, tensor: Tensor, storage: UntypedStorage, name: str, u
 def copy_out(runtime: Runtime, storage: UntypedStorage) -> None:
     """Give a storage that privately maps a file memory of its own."""
     device, address, nbytes = runtime.device, private.address(storage), storage.nbytes()
+    assert isinstance(device, CpuDevice)
     runtime.pacer.make_room(nbytes, _COPY_BYTES, None)
     memory = device.allocate(nbytes, address % 64)
-    target, source = private.as_bytes(memory), private.as_bytes(storage)
+    target, streams = private.address(memory), device.new_streams()
     for start in range(0, nbytes, _COPY_BYTES):
-        part = slice(start, start + _COPY_BYTES)
-        device.copy(target[part], source[part], device.record()).synchronize()
-        window = pages.PrivateWindow(address + start, min(_COPY_BYTES, nbytes - start))
+        part = Range(target + start, address + start, min(_COPY_BYTES, nbytes - start))
+        streams.copy(Direction.IN, [part], None)
+        window = pages.PrivateWindow(part.host_address, part.nbytes)
         if not window.was_written():
             window.drop_pages()
-    device.exchange(storage, memory)
+    private.swap_memory(storage, memory)

@@ -3,21 +3,25 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from tierd.errors import DriveError, LimitError
 from tierd.sizes import MIB, format_size
 from tierd_client.devices.base import Device
-from tierd_client.movers.direct import DriveMover
+from tierd_client.movers.mover import Mover
 from tierd_client.residency import Residency
 from tierd_client.roster import Roster
 from tierd_client.units import Kind, State, Unit
 
+T = TypeVar("T")
 _RECLAIM_SECONDS = 0.25
 _RECENT_USES = 8
 """What was used within this many is likely to be used again at once, as a pack is. It goes last."""
 _CUSHION_BYTES = 16 * MIB
 """Spares only save time, so they stay well clear of the ceiling."""
+_WIDENING_BYTES = 20 * MIB
 _FIRST_TO_GO = {Kind.OPTIMIZER: 0, Kind.PARAMETER: 1, Kind.ACTIVATION: 1, Kind.GRADIENT: 2, Kind.OTHER: 2}
 
 
@@ -28,10 +32,10 @@ def rank_without_plan(unit: Unit) -> tuple[int, bool, int]:
 
 class Budget:
     def __init__(
-        self, limit_bytes: int, device: Device, roster: Roster, residency: Residency, mover: DriveMover
+        self, limit_bytes: int, device: Device, roster: Roster, residency: Residency, mover: Mover
     ) -> None:
         self.limit_bytes = limit_bytes
-        self.ceiling_bytes = limit_bytes - 16 * MIB - limit_bytes // 100
+        self.ceiling_bytes = limit_bytes - device.margin_bytes(limit_bytes)
         """The limit less a margin for kernels' scratch space."""
         self.rank: Callable[[Unit], Any] = rank_without_plan
         self.on_forced: Callable[[Unit], None] | None = None
@@ -82,7 +86,8 @@ class Budget:
             self._evict(nbytes, tried, force=True)
             if self.free_bytes() >= nbytes or not residency.leaving:
                 return
-            residency.finish_leaving(residency.leaving[0])
+            quick = (unit for unit in residency.leaving if unit.passage and unit.passage.copied)
+            residency.finish_leaving(next(quick, residency.leaving[0]))
             residency.collect()
 
     def require(self, nbytes: int, who: str) -> None:
@@ -99,8 +104,34 @@ class Budget:
                 problem = f"cannot run within the {limit} limit, since {format_size(used)} cannot be freed"
             raise LimitError(f"{who} {problem}{self._obstacles()}. {self._advice(used + nbytes)}")
 
+    def persist(self, call: Callable[[], T], who: str | None) -> T:
+        """Make `call`, evicting more for as long as the allocator finds no block for it."""
+        more_bytes = _WIDENING_BYTES
+        while True:
+            try:
+                return call()
+            except torch.OutOfMemoryError as error:
+                before = self._residency.resident_bytes
+                self.make_room(max(0, self.free_bytes()) + more_bytes)
+                more_bytes *= 2
+                if self._residency.resident_bytes < before:
+                    continue
+                if who is None:
+                    raise
+                raise LimitError(
+                    f"{who} finds no room within the {format_size(self.limit_bytes)} limit, though all "
+                    f"that can leave has left{self._obstacles()}. Raise memory=, or lower the batch size."
+                ) from error
+
+    def widen_margin(self) -> bool:
+        """For an allocator that wastes more than the margin. False once that is a quarter of the limit."""
+        if self.ceiling_bytes <= self.limit_bytes * 3 // 4:
+            return False
+        self.ceiling_bytes -= max(_WIDENING_BYTES, self.limit_bytes // 64)
+        return True
+
     def _advice(self, needed_bytes: int) -> str:
-        enough = format_size((needed_bytes + 16 * MIB) * 1.02)
+        enough = format_size((needed_bytes + self._device.margin_bytes(needed_bytes)) * 1.01)
         return f"Raise memory= to at least {enough}, or lower the batch size."
 
     def _obstacles(self) -> str:

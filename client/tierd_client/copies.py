@@ -1,17 +1,21 @@
 """A storage's copy in the tier below: where it lies, whether it is current, and what stands in for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
+from itertools import zip_longest
 
 from torch import UntypedStorage
 
-from tierd.drive.chunks import IN_PLACE_BYTES, Span
-from tierd.drive.file import BLOCK_BYTES
+from tierd.drive.chunks import Span
+from tierd.drive.engine import Action
+from tierd.errors import DriveError
 from tierd_client import private
 from tierd_client.devices.pages import PrivateWindow, SharedWindow
-from tierd_client.movers.direct import DriveMover
+from tierd_client.movers.homes import HOST, Home
+from tierd_client.movers.mover import Mover
+from tierd_client.movers.passage import Passage
 from tierd_client.movers.sources import Source
-from tierd_client.units import Member
+from tierd_client.units import Member, State, Unit
 
 
 class Copy(Enum):
@@ -39,9 +43,9 @@ def source_fault(member: Member) -> str | None:
     return None
 
 
-def judge(member: Member) -> Copy:
+def judge(member: Member, mover: Mover) -> Copy:
     """What a resident member's copy is worth."""
-    if not member.copy_is_current:
+    if not member.copy_is_current or (member.home and mover.should_rehouse(member.home, member.unit.tier)):
         return Copy.STALE
     if (window := source_window(member)) and window.in_use:
         return Copy.STALE if window.was_written() else Copy.CURRENT
@@ -50,36 +54,83 @@ def judge(member: Member) -> Copy:
     return Copy.STALE if member.digest is None else Copy.UNSURE
 
 
-def span(member: Member, memory: UntypedStorage, fresh: bool = False) -> Span:
+def home_of(member: Member) -> Home:
     assert member.home is not None
-    return Span(member.home.file, member.offset, private.address(memory), member.nbytes, fresh)
+    return member.home
 
 
-def house(members: Sequence[Member], mover: DriveMover) -> None:
+def passage(
+    action: Action,
+    members: Sequence[Member],
+    addresses: Sequence[int],
+    memory: list[object],
+    *,
+    digest: bool,
+    fresh: Sequence[bool] = (),
+) -> Passage:
+    """Between the members' copies and `addresses`, which `memory` owns."""
+    spans = [
+        Span(home_of(member).file, member.offset, address, member.nbytes, bool(is_fresh))
+        for member, address, is_fresh in zip_longest(members, addresses, fresh)
+    ]
+    return Passage(action, spans, memory, [home_of(member) for member in members], digest=digest)
+
+
+def fault(read: Passage, members: Sequence[Member]) -> str | None:
+    """What is wrong with the bytes that a passage has fetched."""
+    for member, digest in zip_longest(members, read.digests):
+        if found := source_fault(member):
+            return found
+        if digest is not None and member.digest not in (None, digest):
+            return f"{member.name}: its copy on {home_of(member).file.name} is corrupt"
+    return f"{members[0].name}: {read.error}" if read.error else None
+
+
+def house(members: Sequence[Member], mover: Mover, units: Iterable[Unit]) -> None:
     """Give members one home to be written to: the one that they have, if they have it to themselves."""
     regions = [(private.address(storage_of(member)), member.nbytes) for member in members]
-    home = members[0].home
-    if home and home.count == len(members) and mover.is_usable(home) and all(m.home is home for m in members):
-        needs_copying = any(
-            nbytes >= IN_PLACE_BYTES and (address - member.offset) % BLOCK_BYTES
-            for member, (address, nbytes) in zip(members, regions, strict=True)
-        )
-        if not needs_copying:
-            return
-    home, offsets = mover.place(regions)
+    home, tier = members[0].home, members[0].unit.tier
+    if (
+        home
+        and home.count == len(members)
+        and all(member.home is home for member in members)
+        and mover.can_rewrite(home, [member.offset for member in members], regions)
+        and not mover.should_rehouse(home, tier)
+    ):
+        return
+    del home
+    try:
+        home, offsets = mover.place(regions, tier)
+    except DriveError:
+        if not free_host_copies(units):
+            raise
+        home, offsets = mover.place(regions, tier)
     for member, offset in zip(members, offsets, strict=True):
         if (window := source_window(member)) and window.in_use:
             member.left_source = window
         member.home, member.offset, member.shadow = home, offset, None
 
 
-def stand_in(member: Member, mover: DriveMover) -> UntypedStorage:
-    """Memory that shows the member's copy. See Note [Stray access]."""
-    shadow, member.shadow = member.shadow, None
-    if shadow is not None:
-        return shadow
-    assert member.home is not None and member.home.extent is not None
-    return mover.window(member.home).storage(member.offset - member.home.extent.offset, member.nbytes)
+def free_host_copies(units: Iterable[Unit]) -> bool:
+    """Drop the copies in host memory of members that are resident. False if there are none."""
+    settled = (member for unit in units if unit.state is not State.LEAVING for member in unit.members)
+    found = [member for member in settled if not member.away and member.home and member.home.tier == HOST]
+    for member in found:
+        member.home = member.shadow = None
+        member.copy_is_current = False
+    return bool(found)
+
+
+def mapping(mover: Mover, home: Home, offset: int, nbytes: int) -> UntypedStorage:
+    assert home.extent is not None
+    return mover.window(home).storage(offset - home.extent.offset, nbytes)
+
+
+def shadow_of(member: Member, mover: Mover) -> UntypedStorage:
+    """Host memory that shows the member's copy. See Note [Stray access]."""
+    if member.shadow is None:
+        member.shadow = mapping(mover, home_of(member), member.offset, member.nbytes)
+    return member.shadow
 
 
 def strayed_into(members: Sequence[Member]) -> list[Member]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tierd_client import private
-from tierd_client.units import member_of, tensors_in
+from tierd_client.units import Member, member_of, tensors_in
 
 _METADATA: set[Any] = {
     getattr(Tensor, name)
@@ -31,17 +31,32 @@ _METADATA: set[Any] = {
 _BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 """These name their tensors without reading them."""
 _EXPOSING = {Tensor.detach, torch.detach, Tensor.untyped_storage, Tensor.storage, Tensor.data_ptr}
-"""These hand out the window, so that `state_dict` and saving fetch nothing."""
+"""On the CPU these hand out the window, so that `state_dict` and saving fetch nothing."""
 _DATA_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
-_CASTS = {
-    Tensor.cpu: "cpu",
-    Tensor.float: torch.float32,
-    Tensor.double: torch.float64,
-    Tensor.half: torch.float16,
-    Tensor.bfloat16: torch.bfloat16,
+_CASTS: dict[Any, tuple[Any, ...]] = {
+    Tensor.cpu: ("cpu",),
+    Tensor.cuda: ("cuda",),
+    Tensor.float: (torch.float32,),
+    Tensor.double: (torch.float64,),
+    Tensor.half: (torch.float16,),
+    Tensor.bfloat16: (torch.bfloat16,),
 }
 _PER_TENSOR = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 _originals: dict[type, type[Tensor]] = {}
+
+
+def wear(member: Member, guarded: bool) -> None:
+    member.guarded = guarded
+    dress(member)
+    if member.cast_of:
+        dress(member.cast_of)
+
+
+def dress(member: Member) -> None:
+    """Put the guard on its tensors or take it off, as its state and that of its casts require."""
+    change = put_on if member.guarded or any(cast.guarded for cast in member.cached_casts()) else take_off
+    for tensor in member.wearers():
+        change(tensor)
 
 
 def put_on(tensor: Tensor) -> None:
@@ -71,8 +86,8 @@ def _guard_class(original: type[Tensor]) -> type[Tensor]:
         "__module__": original.__module__,
         "__torch_function__": classmethod(_intercept),
         "__reduce_ex__": _reduce,
-        "__deepcopy__": lambda self, memo: _fetching([self], lambda: self.__deepcopy__(memo)),
-        "__repr__": lambda self: _fetching([self], lambda: repr(self)),
+        "__deepcopy__": lambda self, memo: fetching([self], lambda: self.__deepcopy__(memo)),
+        "__repr__": lambda self: fetching([self], lambda: repr(self)),
         # `type(p)(data)` is how libraries copy a parameter. The copy must not be a guard.
         "__new__": staticmethod(lambda _, *args, **kwargs: original(*args, **kwargs)),
     }
@@ -84,14 +99,32 @@ def _guard_class(original: type[Tensor]) -> type[Tensor]:
 
 def _reduce(tensor: Tensor, protocol: int) -> Any:
     """Pickle as the original class, from the window."""
-    _expose(tensor)
+    member = member_of(tensor)
+    copy = member.keeper.expose(member) if member else None
     with _without(tensor):
-        return tensor.__reduce_ex__(protocol)
+        return (tensor if copy is None else private.twin_on_host(tensor, copy)).__reduce_ex__(protocol)
 
 
-def _expose(tensor: Tensor) -> None:
-    if member := member_of(tensor):
-        member.keeper.expose(member)
+def _expose(func: Any, tensor: Tensor) -> Any:
+    """The result of one of `_EXPOSING`."""
+    member = member_of(tensor)
+    if member is None or not member.is_on_gpu:
+        if member:
+            member.keeper.expose(member)
+        with private.unguarded():
+            return func(tensor)
+    if func in (Tensor.detach, torch.detach):
+        with private.unguarded():
+            view = tensor.detach()
+        member.add_view(view)
+        dress(member)
+        return view
+    # Savers tell tied entries of a `state_dict` by their addresses, which a fetch would recycle.
+    is_entry = func is Tensor.untyped_storage and any(view is tensor for view in member.live_views())
+    if not is_entry:
+        return fetching([tensor], lambda: func(tensor))
+    copy = member.keeper.expose(member)
+    return member.ref() if copy is None else copy
 
 
 def _intercept(
@@ -100,21 +133,21 @@ def _intercept(
     kwargs = kwargs or {}
     name = getattr(func, "__name__", "")
     if func in _BACKWARD:
-        return torch.overrides.redispatch_function(func, types, args, kwargs)
+        return private.past_overrides(func)(*args, **kwargs)
     if func in _EXPOSING and args:
-        _expose(args[0])
-    elif not (func in _METADATA or _touches_no_data(func, name, args, kwargs)):
+        return _expose(func, args[0])
+    if not (func in _METADATA or _touches_no_data(func, name, args, kwargs)):
         if name.startswith(_PER_TENSOR) and _can_split(args):
             return _one_at_a_time(func, args, kwargs)
         tensors = tensors_in((*args, *kwargs.values()))
         if any(type(tensor) in _originals for tensor in tensors):
-            return _fetching(tensors, lambda: func(*args, **kwargs))
+            return fetching(tensors, lambda: func(*args, **kwargs))
 
     with private.unguarded():
         result = func(*args, **kwargs)
     if name == "__set__" and func.__self__.__name__ == "data":
         member = member_of(args[0])
-        if member is None or not any(owner is args[0] for owner in member.live_owners()):
+        if member is None or not any(wearer is args[0] for wearer in member.wearers()):
             take_off(args[0])
     return result
 
@@ -124,17 +157,17 @@ def _touches_no_data(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
         return getattr(func.__self__, "__name__", None) not in _DATA_ATTRIBUTES
     if func is Tensor.to or func in _CASTS:
         with private.unguarded():
-            return private.converts_nothing(args[0], (_CASTS[func],) if func in _CASTS else args[1:], kwargs)
+            return private.converts_nothing(args[0], args[1:] or _CASTS.get(func, ()), kwargs)
     return name in ("__set__", "__delete__") or (func is Tensor.type and len(args) == 1 and not kwargs)
 
 
-def _fetching(tensors: list[Tensor], call: Callable[[], Any]) -> Any:
+def fetching(tensors: list[Tensor], call: Callable[[], Any]) -> Any:
     """Make `call` with `tensors` resident. They may belong to several jobs."""
     for tensor in tensors:
         if type(tensor) in _originals:
             member = member_of(tensor)
-            if member and any(owner is tensor for owner in member.live_owners()):
-                return member.keeper.run_with(tensors, lambda: _fetching(tensors, call))
+            if member and any(wearer is tensor for wearer in member.wearers()):
+                return member.keeper.run_with(tensors, lambda: fetching(tensors, call))
             take_off(tensor)
     return call()
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from tierd import protocol
 from tierd.errors import SettingError
 from tierd.status import JobStatus
-from tierd_client import devices, launch, manual, private, process
+from tierd_client import devices, launch, manual, placement, private, process
 from tierd_client.hooks.building import building
 from tierd_client.hooks.training import Training
 from tierd_client.manual import Place, Subject
@@ -31,38 +31,53 @@ _jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
 
 def attach(model: Models, optimizer: Optimizers = None, **options: Any) -> "Job":
     """Train `model` within `memory=`. The loop stays as it is. See docs/client.md for the options."""
-    _check(model, optimizer)
-    return Job(**options).attach(model, optimizer)
+    models, optimizers = _check(model, optimizer)
+    job = Job.__new__(Job)
+    parsed = Options.parse(options)
+    job._open(parsed, parsed.device or placement.device_of(models))
+    return job.attach(models, optimizers)
 
 
 class Job:
     """One training run's share of the pool. A context manager; it is also closed at exit."""
 
     def __init__(self, **options: Any) -> None:
-        private.check()
         parsed = Options.parse(options)
-        device = devices.open_device(parsed.device)
+        self._open(parsed, parsed.device)
+
+    def _open(self, options: Options, place: torch.device | None) -> None:
+        device = devices.open_device(place or torch.device("cpu"))
         hello = protocol.Hello(
-            secrets.token_hex(4), parsed.name, device.id, parsed.memory, device.used_bytes()
+            secrets.token_hex(4),
+            options.name,
+            device.id,
+            options.memory,
+            device.held_bytes(),
+            device.name,
+            *device.capacity(),
         )
         with contextlib.ExitStack() as undo:
-            link = launch.join(parsed, hello)
+            link = launch.join(options, hello)
             undo.callback(link.close)
-            self._runtime = runtime = Runtime(parsed, device, link)
-            undo.callback(runtime.mover.close)
             device.set_frugal(True)
             undo.callback(device.set_frugal, False)
-            undo.callback(Monitor(runtime).close)
+            self._runtime = runtime = Runtime(options, device, link)
+            undo.callback(runtime.mover.close)
+            if device.is_host:
+                undo.callback(Monitor(runtime).close)
             undo.callback(runtime.residency.close)
+            device.keep_within(runtime.budget.limit_bytes)
+            undo.callback(device.keep_within, None)
             self._training = Training(runtime)
             undo.callback(self._training.remove)
             self._undo = undo.pop_all()
 
         self._reporter = Reporter(runtime, self._training)
         self._final: JobStatus | None = None
+        self._is_unused = True
         runtime.pacer.on_planned = self._reporter.announce
         link.report = self._reporter.report
-        link.claims = lambda: [lease.claim() for lease in runtime.mover.leases]
+        link.claims = lambda: [lease.claim() for lease in runtime.mover.leases()]
         link.flush()
         process.OPEN[runtime] = self.close
         _jobs.add(self)
@@ -70,24 +85,42 @@ class Job:
     def attach(self, model: Models, optimizer: Optimizers = None) -> Self:
         """Add models and optimizers. If that fails, the job is closed and they work as before."""
         models, optimizers = _check(model, optimizer)
-        with self._locked():
-            if self._runtime.options.step_in_backward and not optimizers:
-                self.close()
+        self._check_open()
+        options = self._runtime.options
+        with placement.restoring(models, optimizers), contextlib.ExitStack() as failure:
+            failure.callback(self.close)
+            if options.step_in_backward and not optimizers:
                 raise SettingError("step_in_backward=True needs the optimizer: pass it to attach.")
-        for other in [job for job in _jobs if job is not self and job._runtime.active]:
-            if any(other._training.modules.knows(module) for m in models for module in m.modules()):
-                other.close()  # As when a notebook's cell runs again.
-        try:
+            for other in [job for job in _jobs if job is not self and job._runtime.active]:
+                if any(other._training.modules.knows(module) for m in models for module in m.modules()):
+                    other.close()  # As when a notebook's cell runs again.
+            if options.device is None:
+                self._follow(placement.device_of(models))
+            self._is_unused = False
+            self._runtime.scopes.heal()
+            if options.device is not None:
+                placement.move(self._runtime, self._training.state, models, optimizers)
             self._training.add(models, optimizers)
-        except BaseException:
-            self.close()
-            raise
+            failure.pop_all()
         return self
+
+    def _follow(self, place: torch.device | None) -> None:
+        """A job that names no device begins on the CPU, and goes where its first model is."""
+        here = self._runtime.device.torch_device
+        if place in (None, here):
+            return
+        if not self._is_unused or self._runtime.roster.units:
+            raise SettingError(
+                f"The model is on {place}, and this job has begun on {here}. Pass device='{place}' to Job."
+            )
+        self.close()
+        self._open(self._runtime.options, place)
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         """Construct or load, within the limit, a model that does not fit."""
         self._check_open()
+        self._is_unused = False
         with building(self._runtime, self._training.state):
             yield
 
@@ -112,8 +145,9 @@ class Job:
             return manual.where(self._runtime, subject)
 
     def put(self, array: Any) -> Stored:
-        """Store a copy of a torch or NumPy array. The handle has `prefetch`, `get` and `free`."""
+        """Store a copy of a torch, NumPy or CuPy array. The handle has `prefetch`, `get` and `free`."""
         self._check_open()
+        self._is_unused = False
         return Stored(self._runtime, array)
 
     def stats(self) -> dict[str, Any]:
@@ -130,6 +164,7 @@ class Job:
         if runtime.active:
             with self._locked():
                 self._reporter.warns_of_overshoot = False
+                runtime.device.keep_within(None)
                 for unit in list(runtime.roster.units):
                     runtime.residency.want(unit)
             self.close()
@@ -145,6 +180,7 @@ class Job:
             runtime.pacer.take_plan()
             if runtime.pacer.plan:
                 self._reporter.announce(runtime.pacer.plan)
+            self._collect()
             self._final = dataclasses.replace(self._reporter.status(), state="closed")
             runtime.active = False
             del process.OPEN[runtime]
@@ -161,10 +197,16 @@ class Job:
             return self._final
         if self._runtime.active:
             with self._locked():
-                self._runtime.residency.collect()
+                self._collect()
                 self._runtime.pacer.take_plan()
             self._runtime.link.flush()
         return self._reporter.status()
+
+    def _collect(self) -> None:
+        runtime = self._runtime
+        for part in (runtime.residency, runtime.residency.stalls, runtime.pacer.steps, runtime.mover.host):
+            if part:
+                part.collect()
 
     def _check_open(self) -> None:
         if not self._runtime.active:
@@ -186,7 +228,4 @@ def _check(model: Models, optimizer: Optimizers) -> tuple[list[nn.Module], list[
                 raise SettingError(
                     f"{name} must be a torch {wanted.__name__} or a list of them, not {type(value).__name__}."
                 )
-    for device in {parameter.device for m in models for parameter in m.parameters()}:
-        if device != torch.device("meta"):
-            devices.open_device(device)
     return models, optimizers

@@ -26,7 +26,8 @@ _FLUSH_SECONDS = 2.0
 class Link:
     def __init__(self, connection: Connection, hello: protocol.Hello) -> None:
         welcome, _ = connection.ask(hello, protocol.Welcome)
-        self.job, self.drives = welcome.job, welcome.drives
+        self.job, self.device, self.drives = welcome.job, welcome.device, welcome.drives
+        self.host_capacity_bytes = welcome.host_capacity_bytes
         self.report: Callable[[], protocol.Report] | None = None
         self.claims: Callable[[], Sequence[protocol.LeaseRequest]] = tuple
         self._hello = replace(hello, memory=Limit(self.job.memory_limit_bytes))

@@ -1,11 +1,13 @@
 """The calls by hand: evicting, prefetching, pinning and locating tensors and modules."""
 
+import functools
 from typing import Literal
 
 from torch import Tensor, nn
 
 from tierd.errors import DriveError, SettingError, unknown
 from tierd_client import adoption, private
+from tierd_client.movers.homes import HOST, NVME
 from tierd_client.runtime import Runtime
 from tierd_client.units import Kind, Member, Unit
 
@@ -14,16 +16,20 @@ Place = Literal["device", "host", "nvme", "mixed"]
 
 
 def evict(runtime: Runtime, subject: Subject, to: str | None) -> None:
-    if to == "host":
-        raise SettingError("A job on the CPU has no host tier, since its device is RAM. Evict to 'nvme'.")
-    if to not in (None, "nvme"):
-        raise unknown("tier", to, ("host", "nvme"))
+    if to not in (None, HOST, NVME):
+        raise unknown("tier", to, (HOST, NVME))
+    if to == HOST and runtime.mover.host is None:
+        why = "its device is RAM" if runtime.device.is_host else "host_memory= is 0"
+        raise SettingError(f"This job has no host tier, since {why}. Evict to 'nvme'.")
     by_unit = _by_unit(_members(runtime, subject))
     residency = runtime.residency
     for unit, members in by_unit.items():
         for member in members:
             member.pinned = False
         residency.finish_leaving(unit)
+        unit.tier = to or unit.tier
+        if to and any(_place(member) not in ("device", to) for member in members):
+            runtime.use(None, unit)
         residency.evict(unit, force=True, only=members)
     for unit in by_unit:
         residency.finish_leaving(unit)
@@ -32,8 +38,18 @@ def evict(runtime: Runtime, subject: Subject, to: str | None) -> None:
         if member.can_leave(force=True) and not member.unit.holds:
             raise DriveError(f"Cannot evict {member.name}, which stays in memory: {runtime.mover.trouble}.")
         if isinstance(subject, Tensor):
-            why = "it is in use" if member.unit.holds else "NumPy or another library may hold its address"
-            raise SettingError(f"Cannot evict {member.name}: {why}.")
+            alias = (
+                "another tensor or library shares its memory"
+                if member.is_on_gpu
+                else "NumPy or another library may hold its address"
+            )
+            raise SettingError(
+                f"Cannot evict {member.name}: {'it is in use' if member.unit.holds else alias}."
+            )
+    for member in (m for members in by_unit.values() for m in members if to and m.away):
+        if (place := _place(member)) != to:
+            why = "host memory is full" if to == HOST else str(runtime.mover.drives.trouble)
+            raise DriveError(f"Cannot evict {member.name} to {to!r}, so it is in {place!r}: {why}.")
     runtime.link.report_soon()
 
 
@@ -45,7 +61,7 @@ def prefetch(runtime: Runtime, subject: Subject) -> list[Unit]:
         for unit in units:
             runtime.roster.touch(unit)
             runtime.pacer.make_room(0 if unit.landing else unit.away_bytes, 0, "A prefetch")
-            runtime.residency.prefetch(unit)
+            runtime.budget.persist(functools.partial(runtime.residency.prefetch, unit), "A prefetch")
     finally:
         runtime.leave(scope)
     return units
@@ -55,16 +71,22 @@ def pin(runtime: Runtime, subject: Subject) -> None:
     members = _members(runtime, subject, strict=False)
     for unit in prefetch(runtime, subject):
         runtime.residency.want(unit)
+        runtime.residency.arm(unit, False)
     for member in members:
         member.pinned = True
 
 
 def where(runtime: Runtime, subject: Subject) -> Place:
     runtime.residency.collect()
-    members = [runtime.member(tensor) for tensor in _tensors(subject)]
-    # One that is on its way in counts as here: using it costs no more than the wait.
-    away = {m is not None and m.away and m not in m.unit.moving for m in members}
-    return "mixed" if len(away) > 1 else "nvme" if True in away else "device"
+    places = {_place(runtime.member(tensor)) for tensor in _tensors(subject)}
+    return "mixed" if len(places) > 1 else next(iter(places), "device")
+
+
+def _place(member: Member | None) -> Place:
+    """One that is on its way in counts as here: using it costs no more than the wait."""
+    if member is None or not member.away or member in member.unit.moving:
+        return "device"
+    return "host" if member.home and member.home.tier == HOST else "nvme"
 
 
 def _tensors(subject: Subject) -> list[Tensor]:

@@ -12,6 +12,7 @@ import torch
 from tierd.config import DriveSetting
 from tierd.errors import SettingError, unknown
 from tierd.sizes import Limit, parse_limit
+from tierd_client import devices
 from tierd_client.units import Kind
 
 OFFLOADS = {
@@ -28,7 +29,7 @@ class Options:
     host_memory: Limit | None
     drives: tuple[DriveSetting, ...] | None
     offload: frozenset[Kind]
-    device: torch.device
+    device: torch.device | None
     step_in_backward: bool
     master_weights: bool
     verify: bool
@@ -61,7 +62,7 @@ class Options:
             host_memory=limit("host_memory"),
             drives=tuple(map(DriveSetting.parse, listed(given["drives"]))) if "drives" in given else None,
             offload=frozenset(OFFLOADS[name] for name in offload),
-            device=_device(given.get("device", "cpu")),
+            device=_device(given["device"]) if "device" in given else None,
             step_in_backward=typed("step_in_backward", bool, "True or False", False),
             master_weights=typed("master_weights", bool, "True or False", False),
             verify=typed("verify", bool, "True or False", False),
@@ -83,6 +84,7 @@ def _script_name() -> str:
 
 def _device(value: Any) -> torch.device:
     try:
-        return torch.device(value)
+        device = torch.device(value)
     except (RuntimeError, TypeError):
-        raise SettingError(f"device= must name a torch device, such as 'cpu', not {value!r}.") from None
+        raise SettingError(f"device= must name a torch device, such as 'cuda', not {value!r}.") from None
+    return devices.resolve(device)

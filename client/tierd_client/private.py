@@ -3,19 +3,22 @@
 import functools
 import importlib
 import operator
+import sys
+import types
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.utils._device
 from torch import Tensor, UntypedStorage
 
 from tierd.errors import TierdError
 
 _C: Any = torch._C
 NEEDED = (
-    "UntypedStorage._swap_data_ptr_",
-    "Tensor.const_data_ptr",
+    "_C._data_address",
     "_lazy_clone",
     "_has_compatible_shallow_copy_type",
     "_is_functional_tensor",
@@ -36,18 +39,28 @@ NEEDED = (
     "nn.utils.clip_grad._clip_grads_with_norm_",
     "utils._foreach_utils._foreach_supported_types",
     "optim.Optimizer.profile_hook_step",
-    "overrides.redispatch_function",
     "utils._pytree.tree_leaves",
     "autograd.Variable._execution_engine.queue_callback",
     "_C.TensorBase.numpy",
 )
+NEEDED_ON = {
+    "cpu": ("UntypedStorage._swap_data_ptr_",),
+    "cuda": (
+        "_C._construct_storage_from_data_pointer",
+        "_C._accelerator_setAllocatorSettings",
+        "ops.aten._reshape_alias",
+        "utils._device._device_constructors",
+    ),
+}
+CONVERTING = (torch.nn.Module, "_apply")
+"""The method that `Module.to` and its like end in, for each module."""
 CLIPPING = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 """The function that `clip_grad_norm_` ends in, however it was imported."""
 
 
-def check() -> None:
+def check(device_type: str) -> None:
     missing = []
-    for name in NEEDED:
+    for name in (*NEEDED, *NEEDED_ON[device_type]):
         try:
             operator.attrgetter(name)(torch)
         except AttributeError:
@@ -87,13 +100,72 @@ def tensor_count(storage: UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
+def python_references(ref: Callable[[], UntypedStorage | None]) -> int:
+    """How many references Python code holds to the storage's object. Torch's own is not one."""
+    return sys.getrefcount(ref()) - _resting_references()
+
+
+@functools.cache
+def _resting_references() -> int:
+    tensor = torch.empty(1, device="cpu")
+    ref = weakref.ref(tensor.untyped_storage())
+    return sys.getrefcount(ref())
+
+
+def is_shared(storage: UntypedStorage) -> bool:
+    """With other processes. Torch says so of every CUDA storage."""
+    return storage.device.type == "cpu" and storage.is_shared()
+
+
+def bytes_at(address: int, nbytes: int, device: torch.device) -> Tensor:
+    """A tensor that does not own its memory, and that no storage counts as an alias."""
+    return as_bytes(_C._construct_storage_from_data_pointer(address, device, nbytes))
+
+
+def without_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Every other way to a shape checks it against the storage, or grows that."""
+    view: Tensor = torch.ops.aten._reshape_alias(
+        torch.empty(0, dtype=dtype, device=device), shape, _strides(shape)
+    )
+    return view.data
+
+
+def can_forbid_access() -> bool:
+    """Torch 2.11 can forbid it, but never allow it again."""
+    return hasattr(_C, "_clear_storage_data_ptr_access_error_msg")
+
+
+def forbid_access(storage: UntypedStorage, message: str) -> None:
+    """From now on, asking for a CUDA storage's address raises `message`, in C++ too."""
+    if can_forbid_access():
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
+def allow_access(storage: UntypedStorage) -> None:
+    if can_forbid_access():
+        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+
+
+def set_allocator_settings(settings: str) -> None:
+    _C._accelerator_setAllocatorSettings(settings)
+
+
 def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def as_tensor(storage: UntypedStorage, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Not a view, which would keep a second tensor on the storage."""
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape, _strides(shape))
+
+
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
 def address(storage: UntypedStorage) -> int:
     """Unlike `data_ptr`, this does not count as a write."""
-    return int(as_bytes(storage).const_data_ptr())  # type: ignore[attr-defined]
+    return int(_C._data_address(as_bytes(storage)))
 
 
 def first_address(tensor: Tensor) -> int:
@@ -113,6 +185,11 @@ def mark_unwritten(storage: UntypedStorage) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def clear_mark(storage: UntypedStorage) -> None:
+    """Call it before `resize_`, which would drop the memory but leave the flag half set."""
+    storage.data_ptr()
 
 
 def forbid_resizing(storage: UntypedStorage) -> None:
@@ -137,12 +214,52 @@ def base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def twin_on_host(tensor: Tensor, copy: UntypedStorage) -> Tensor:
+    """`tensor` on a copy of its storage in host memory. It is saved as if it were on `tensor`'s device."""
+    _register_tagger()
+    copy._tierd_location = str(tensor.device)  # type: ignore[attr-defined]
+    twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    twin.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
+    _C._set_conj(twin, tensor.is_conj())
+    _C._set_neg(twin, tensor.is_neg())
+    twin = Tensor._make_subclass(type(tensor), twin, tensor.requires_grad)
+    vars(twin).update(vars(tensor))
+    return twin
+
+
+@functools.cache
+def _register_tagger() -> None:
+    torch.serialization.register_package(1, lambda s: getattr(s, "_tierd_location", None), lambda *_: None)
+
+
+@functools.cache
+def past_overrides(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions without its own check for `__torch_function__`. Later ones remain."""
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    twin = types.FunctionType(
+        function.__code__, function.__globals__ | checks, None, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def remember_constructors() -> None:
+    """`with torch.device(...)` lists torch's constructors once. Call this before any of them is wrapped."""
+    torch.utils._device._device_constructors()
+
+
+def convert(module: torch.nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    module._apply(function)
+
+
 def converts_nothing(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether `tensor.to(*args, **kwargs)` returns `tensor` itself."""
     try:
         device, dtype, _, memory_format = _C._nn._parse_to(*args, **kwargs)
     except (TypeError, RuntimeError):  # `copy=`, or an error that `to` will raise itself.
         return False
+    if device is not None and device.type == tensor.device.type != "cpu" and device.index is None:
+        device = torch.device(device.type, torch.accelerator.current_device_index())
     return (
         device in (None, tensor.device)
         and dtype in (None, tensor.dtype)
@@ -215,11 +332,11 @@ def pop_saved_hooks(pack: Callable[[Tensor], Any]) -> None:
         _C._autograd._pop_saved_tensors_default_hooks()
 
 
-def is_cast_of_leaf(tensor: Tensor) -> bool:
+def leaf_before_cast(tensor: Tensor) -> Tensor | None:
     node = tensor.grad_fn
     if node is None or node.name() != "ToCopyBackward0":
-        return False
-    return hasattr(node.next_functions[0][0], "variable")
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
 
 
 # The dispatcher

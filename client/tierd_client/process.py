@@ -36,7 +36,7 @@ def _in_child() -> None:
         runtime.shield.reset()
         ops.stop(runtime)
         runtime.link.close_socket()
-        runtime.mover.close_files()
+        runtime.mover.disown()
     OPEN.clear()
     _paused.clear()
 

@@ -20,31 +20,39 @@ class Reporter:
     def __init__(self, runtime: Runtime, training: Training) -> None:
         self._runtime, self._training = runtime, training
         self._announced = False
-        self.warns_of_overshoot = True
+        self.warns_of_overshoot = self._warns_of_pageable = True
 
     def report(self) -> protocol.Report:
         """Safe on any thread."""
         runtime = self._runtime
-        drives = tuple(lease.use() for lease in runtime.mover.leases)
+        mover = runtime.mover
+        drives = tuple(map(mover.use, mover.drives.leases))
         plan, residency, peak = runtime.pacer.plan, runtime.residency, runtime.device.peak_bytes()
         figures = JobFigures(
             steps=self._training.steps,
             planned=plan is not None,
-            step_seconds=runtime.pacer.step_seconds,
+            step_seconds=runtime.pacer.steps.last_seconds,
             predicted_step_seconds=plan.step_seconds if plan else None,
-            device_bytes=runtime.device.used_bytes(),
+            device_bytes=runtime.device.held_bytes(),
             peak_bytes=peak,
             overshoot_bytes=max(0, peak - runtime.budget.limit_bytes),
+            host_bytes=mover.host.lease.space.used_bytes if mover.host else 0,
+            pageable_reason=mover.pageable_reason,
             nvme_bytes=sum(use.used_bytes for use in drives),
             written_bytes=sum(use.written_bytes for use in drives),
             evicted_bytes=residency.evicted_bytes,
             fetched_bytes=residency.fetched_bytes,
-            stall_seconds=residency.stall_seconds,
-            hook_seconds=max(0.0, runtime.shield.seconds - residency.stall_seconds),
+            stall_seconds=residency.stalls.total_seconds,
+            hook_seconds=max(0.0, runtime.shield.seconds - residency.blocked_seconds),
         )
         if figures.overshoot_bytes and figures.steps and self.warns_of_overshoot:
             self.warns_of_overshoot = False
             log.warning("tierd: the job has gone %s over its limit.", format_size(figures.overshoot_bytes))
+        if figures.pageable_reason and self._warns_of_pageable:
+            self._warns_of_pageable = False
+            log.warning(
+                "tierd: %s. The job goes on with pageable memory, which is slower.", figures.pageable_reason
+            )
         return protocol.Report(figures, drives)
 
     def status(self) -> JobStatus:
@@ -60,7 +68,7 @@ class Reporter:
             f"nvme {format_size(plan.away_bytes)}; predicted step {plan.step_seconds:.3g} s; "
             f"drive writes {format_size(daily)} per day"
         )
-        capacity = self._runtime.mover.disk_bytes()
+        capacity = self._runtime.mover.drives.disk_bytes()
         if capacity and daily > capacity:
             log.warning(
                 "%s. Warning: that is %.1f times the drive's capacity a day, and wears it. "
@@ -79,10 +87,14 @@ class Reporter:
         step = f"{status.steps}" + (
             f", the last in {status.step_seconds:.3g} s" if status.step_seconds else ""
         )
+        host = format_size(status.host_bytes) + (
+            f"; pageable, since {status.pageable_reason}" if status.pageable_reason else ", pinned"
+        )
         rows = [
             ("job", f"{status.name} ({status.id}) on {status.device}, {status.state}"),
             ("steps", step + (f"; {plan.step_seconds:.3g} s predicted" if plan else "; no plan yet")),
             ("peak memory", peak),
+            *([("in host memory", host)] if runtime.mover.host else ()),
             ("on drives", format_size(status.nvme_bytes)),
             ("evicted", format_size(status.evicted_bytes)),
             ("fetched", format_size(status.fetched_bytes)),
@@ -93,9 +105,9 @@ class Reporter:
             ),
             ("stalled", f"{status.stall_seconds:.2f} s"),
         ]
-        for lease in runtime.mover.leases:
-            reason = lease.space.file.buffered_reason
-            path = f"buffered, since {reason}" if reason else "direct"
+        for lease in runtime.mover.drives.leases:
+            use = runtime.mover.use(lease)
+            path = use.io_path + (f", since {use.io_path_reason}" if use.io_path_reason else "")
             rows.append(("drive", f"{lease.drive.path}: {lease.failure or path}"))
         return columns(rows)
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable
 
 from torch import UntypedStorage
 
+from tierd_client.devices.base import Device
 from tierd_client.units import MEMBERS, Keeper, Kind, Member, StorageRef, Unit, member_for
 
 
 class Roster:
-    def __init__(self, keeper: Keeper, offload: frozenset[Kind]) -> None:
+    def __init__(self, keeper: Keeper, device: Device, offload: frozenset[Kind]) -> None:
         self.units: dict[Unit, None] = {}
         """Those with members, in the order of their first."""
         self.by_key: dict[Hashable, Unit] = {}
@@ -19,7 +20,7 @@ class Roster:
         self.dead: deque[StorageRef] = deque()
         """Filled by weak references. Their callback runs no Python, which could swallow a Ctrl-C."""
         self.on_removed: Callable[[Member], None] | None = None
-        self._keeper, self._offload = keeper, offload
+        self._keeper, self._device, self._offload = keeper, device, offload
 
     def new_unit(self, key: Hashable, kind: Kind) -> Unit:
         unit = self.by_key[key] = Unit(key, kind, automatic=kind in self._offload)
@@ -36,8 +37,10 @@ class Roster:
         member = member_for(storage)
         return member if member is not None and member.keeper is self._keeper else None
 
-    def add(self, storage: UntypedStorage, name: str, unit: Unit) -> Member:
-        member = MEMBERS[id(storage)] = Member(storage, name, unit, self._keeper, self.dead.append)
+    def add(self, storage: UntypedStorage, name: str, unit: Unit, nbytes: int | None = None) -> Member:
+        """`nbytes` is for a storage that has no memory yet."""
+        member = Member(storage, nbytes or storage.nbytes(), name, unit, self._keeper, self.dead.append)
+        MEMBERS[id(storage)], member.stream = member, self._device.note_stream()
         unit.members.append(member)
         unit.nbytes += member.nbytes
         self.resident_bytes += member.nbytes

@@ -4,14 +4,16 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from tierd import machine
 from tierd.errors import DriveError, TierdError
-from tierd_client import copies, private
+from tierd.sizes import Limit
+from tierd_client import copies, guard, private
 from tierd_client.budget import Budget
 from tierd_client.devices.base import Device
 from tierd_client.link import Link
-from tierd_client.movers.direct import DriveMover
+from tierd_client.movers.mover import Mover
 from tierd_client.options import Options
 from tierd_client.residency import Residency
 from tierd_client.roster import Roster
@@ -21,17 +23,20 @@ from tierd_client.steps.pacer import Pacer
 from tierd_client.units import Member, Unit
 
 T = TypeVar("T")
+_HOST_SHARE = Limit(fraction=0.75)
+"""Of the RAM that is available."""
 
 
 class Runtime:
     def __init__(self, options: Options, device: Device, link: Link) -> None:
         self.options, self.device, self.link = options, device, link
         self.shield, self.scopes = Shield(), Scopes()
-        self.mover = DriveMover(link)
-        self.roster = Roster(self, options.offload)
+        host_bytes = (options.host_memory or _HOST_SHARE).of(machine.memory().available_bytes)
+        self.mover = Mover(device, link, min(host_bytes, link.host_capacity_bytes))
+        self.roster = Roster(self, device, options.offload)
         self.residency = Residency(self.roster, device, self.mover, verify=options.verify)
         self.budget = Budget(link.job.memory_limit_bytes, device, self.roster, self.residency, self.mover)
-        self.pacer = Pacer(device, self.roster, self.residency, self.budget, link)
+        self.pacer = Pacer(device, self.roster, self.residency, self.budget, self.mover, link)
         self.active = True
         """False once the job is closed, and in a forked child."""
         self.backward_site = "the model"
@@ -41,7 +46,9 @@ class Runtime:
         return self.roster.find(private.plain_storage(tensor))
 
     def units_of(self, tensors: Iterable[Tensor]) -> list[Unit]:
-        return list(dict.fromkeys(member.unit for tensor in tensors if (member := self.member(tensor))))
+        """All that an op on `tensors` may use."""
+        members = filter(None, map(self.member, tensors))
+        return list(dict.fromkeys(m.unit for member in members for m in (member, *member.cached_casts())))
 
     def who(self) -> str | None:
         """Who is to blame if room runs out now. None outside the model, where nothing is raised."""
@@ -87,17 +94,20 @@ class Runtime:
             )
         with self.shield:
             self.scopes.heal()
-            for member in filter(None, map(self.member, tensors)):
+            members = list(filter(None, map(self.member, tensors)))
+            for member in members:
                 member.rest()
             scope = self.inner_scope(self.units_of(tensors))
             self.enter(scope, None)
+            for member in members:  # Its guard may have been for a cast that autocast has since dropped.
+                guard.dress(member)
         try:
             return call()
         finally:
             self.leave(scope)
 
-    def expose(self, member: Member) -> None:
-        """An alias without a guard is about to be made, so the member must not be halfway out."""
+    def expose(self, member: Member) -> UntypedStorage | None:
+        """See `Keeper`. The member must not be halfway out."""
         if not self.active:
             self.run_with((), lambda: None)
         with self.shield:
@@ -106,3 +116,4 @@ class Runtime:
             member.was_exposed = True
             if member.away and (fault := copies.source_fault(member)):
                 raise DriveError(f"Cannot read {fault}.")
+            return copies.shadow_of(member, self.mover) if member.is_on_gpu and member.away else None

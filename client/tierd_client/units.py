@@ -7,8 +7,16 @@ autograd saved). Any more are unknown aliases, and mean that someone may be usin
 
 - An activation with one stays. Evicting it would free nothing, and it could still change.
 - So does memory that torch cannot resize, since the alias may be NumPy's or DLPack's, with a raw pointer.
-- Model state waits until the aliases are back to the number that it had before its last use. Under
-  pressure it leaves anyway, and they read through its window.
+- On the CPU, model state waits until the aliases are back to the number that it had before its last use.
+  Under pressure it leaves anyway, and they read through its window.
+- A GPU has no windows. There, views wear the guard too, and a storage with any unknown alias stays. So does
+  one whose Python object someone holds, as `torch.save` and `deepcopy` do.
+
+Note [Ops in flight]
+Autograd saves a tensor in the middle of an op, whose other arguments may be weights that no scope holds.
+On a GPU the kernel would find them freed. So at that moment only weights that already wear the guard may
+leave: an op on one of those would have taken it off. A module's weights are *armed*, which puts the guard
+on, as the module returns, if the plan has them leave.
 """
 
 import weakref
@@ -22,9 +30,10 @@ from tierd.sizes import KIB, MIB
 from tierd_client import private
 
 if TYPE_CHECKING:
-    from tierd.drive.engine import Transfer
+    from tierd_client.backing.base import Landing
     from tierd_client.devices.pages import PrivateWindow
-    from tierd_client.movers.direct import Home
+    from tierd_client.movers.homes import Home
+    from tierd_client.movers.passage import Passage
 
 LEAST_BYTES = 4 * KIB
 """Smaller storages move only by hand."""
@@ -54,7 +63,8 @@ class Keeper(Protocol):
 
     def run_with(self, tensors: Sequence[Tensor], call: Callable[[], T]) -> T: ...
 
-    def expose(self, member: "Member") -> None: ...
+    def expose(self, member: "Member") -> UntypedStorage | None:
+        """Prepare for access to its copy past the guard. For a GPU's away member, returns that copy."""
 
 
 class StorageRef(weakref.ref[UntypedStorage]):
@@ -74,9 +84,12 @@ class Unit:
         self.state = State.RESIDENT
         self.holds = 0
         self.last_used = 0
-        self.transfer: Transfer | None = None
+        self.armed = False
+        self.tier: str | None = None
+        """Where the plan or the user wants it when it is away."""
+        self.passage: Passage | None = None
         self.moving: list[Member] = []
-        self.landing: list[UntypedStorage] = []
+        self.landing: list[Landing] = []
 
     def is_busy(self) -> bool:
         """Whether evicting it now would free less than half of it, to judge by a sample."""
@@ -90,11 +103,19 @@ class Member:
     """One storage. Nothing here keeps it alive, so it is freed exactly when it would be without tierd."""
 
     def __init__(
-        self, storage: UntypedStorage, name: str, unit: Unit, keeper: Keeper, on_death: Callable[[Any], None]
+        self,
+        storage: UntypedStorage,
+        nbytes: int,
+        name: str,
+        unit: Unit,
+        keeper: Keeper,
+        on_death: Callable[[Any], None],
     ) -> None:
         self.ref = StorageRef(storage, on_death)
         self.ref.member = self
-        self.key, self.nbytes = id(storage), storage.nbytes()
+        self.key, self.nbytes = id(storage), nbytes
+        self.is_on_gpu = storage.device.type != "cpu"
+        self.stream: Hashable = None
         self.name, self.unit, self.keeper = name, unit, keeper
         self.owners: list[weakref.ref[Tensor]] = []
         self.views: list[weakref.ref[Tensor]] = []
@@ -102,7 +123,10 @@ class Member:
         self.resting_aliases = 0
         self.visible = False
         """Code outside the runtime can reach it, so it needs a window while it is away."""
-        self.pinned = self.away = False
+        self.pinned = self.away = self.guarded = False
+        self.cast_of: Member | None = None
+        self.casts: list[Member] = []
+        """On a GPU, autocast's copies of a weight. It uses them again with no hook but the weight's guard."""
         self.has_landed = False
         """Its memory is the runtime's own, not what it came with."""
 
@@ -115,19 +139,32 @@ class Member:
         self.was_exposed = False
         """Since it left, a tensor without a guard could have written to its copy."""
         self.shadow: UntypedStorage | None = None
-        """While it is resident, the memory that stands in for it when it is away."""
+        """A mapping of its copy. On the CPU it is swapped with the member's memory, while that is away."""
         self.left_source: PrivateWindow | None = None
         """Its memory is still this part of a mapped file, though its home is now an extent."""
 
     def live_owners(self) -> list[Tensor]:
         return self._still_on_storage(self.owners)
 
+    def live_views(self) -> list[Tensor]:
+        return self._still_on_storage(self.views)
+
+    def wearers(self) -> list[Tensor]:
+        """The tensors that get the guard."""
+        return self.live_owners() + self.live_views() if self.is_on_gpu else self.live_owners()
+
+    def cached_casts(self) -> list["Member"]:
+        if self.casts:
+            self.casts = [cast for cast in self.casts if cast.live_views()]
+        return self.casts
+
     def add_owner(self, tensor: Tensor) -> None:
         if not any(ref() is tensor for ref in self.owners):
             self.owners = [*map(weakref.ref, self.live_owners()), weakref.ref(tensor)]
+            self.views = [ref for ref in self.views if ref() is not tensor]
 
     def add_view(self, tensor: Tensor) -> None:
-        known = self._still_on_storage(self.views)
+        known = self.live_views()
         if not any(other is tensor for other in (*known, *self.live_owners())):
             self.views = [*map(weakref.ref, known), weakref.ref(tensor)]
 
@@ -144,7 +181,7 @@ class Member:
         if storage is None:
             return 0
         count = private.tensor_count(storage)
-        return count - len(self.handles) - len(self.live_owners()) - len(self._still_on_storage(self.views))
+        return count - len(self.handles) - len(self.live_owners()) - len(self.live_views())
 
     def rest(self) -> None:
         """Call before a use: the aliases that exist now are not that use's."""
@@ -152,16 +189,29 @@ class Member:
 
     def is_exposed(self) -> bool:
         """Whether a tensor without a guard can reach it."""
-        return self.unknown_aliases() > 0 or bool(self._still_on_storage(self.views))
+        return self.unknown_aliases() > 0 or (not self.is_on_gpu and bool(self.live_views()))
 
     def is_orphan(self) -> bool:
-        return not self.handles and not self.live_owners()
+        if (
+            self.is_on_gpu and self.away and self.unknown_aliases() > 0
+        ):  # It can be neither read nor given up.
+            return False
+        return not self.handles and not self.wearers()
 
-    def can_leave(self, *, force: bool = False) -> bool:
+    def may_be_an_argument(self) -> bool:
+        """See Note [Ops in flight]."""
+        return self.is_on_gpu and self.visible and not self.guarded
+
+    def can_leave(self, *, force: bool = False, own_references: int = 0) -> bool:
+        """`own_references` counts the runtime's, to the storage's Python object."""
+        if self.is_on_gpu and private.python_references(self.ref) > own_references:
+            return False
         storage = self.ref()
-        if storage is None or self.pinned or storage.nbytes() != self.nbytes or storage.is_shared():
+        if storage is None or self.pinned or storage.nbytes() != self.nbytes or private.is_shared(storage):
             return False
         unknown = self.unknown_aliases()
+        if self.is_on_gpu:
+            return unknown <= 0 and storage.resizable()
         if unknown <= 0:
             return True
         return self.visible and storage.resizable() and (force or unknown <= self.resting_aliases)

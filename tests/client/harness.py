@@ -1,10 +1,39 @@
 """Running one loop twice, plainly and under tierd, and comparing the bits."""
 
+import functools
+import gc
+
 import torch
 from torch import nn
 
 import tierd_client
-from tests.support import MIB, room
+from tests.support import MIB, TEST_DEVICE, resident_bytes
+
+SIMULATED = TEST_DEVICE == "sim"
+ON_GPU = TEST_DEVICE != "cpu"
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+AWAY = ("host", "nvme")
+randn = functools.partial(torch.randn, device=DEVICE)
+
+
+def room(mib):
+    """A limit that leaves about `mib` of room under its ceiling, over what this process holds now."""
+    if not ON_GPU:
+        return int((resident_bytes() + (mib + 16) * MIB) / 0.99)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return int((torch.cuda.memory_reserved() + (mib + 44) * MIB) / 0.975)
+
+
+def away_bytes(job):
+    if ON_GPU:  # A copy's extent is free once the GPU has read it.
+        torch.cuda.synchronize()
+    stats = job.stats()
+    return stats["host_bytes"] + stats["nvme_bytes"]
+
+
+def new_job(**options):
+    return tierd_client.Job(device=DEVICE, **options)
 
 
 def squeeze(job, room_bytes=0):
@@ -29,7 +58,7 @@ def bits(value):
             .to_dense()
             .resolve_conj()
             .resolve_neg()
-            .clone(memory_format=torch.contiguous_format)
+            .to("cpu", memory_format=torch.contiguous_format, copy=True)
         )
         return value.dtype, tuple(value.shape), hash(dense.reshape(-1).view(torch.uint8).numpy().tobytes())
     if isinstance(value, nn.Module):
@@ -56,29 +85,31 @@ def assert_same_bits(build, loop, *, room_mib=None, room_bytes=0, **options):
     torch.manual_seed(0)
     limit = room(room_mib) if room_mib else None
     parts = build()
-    with tierd_client.Job(memory=limit, **options) as job:
+    with new_job(memory=limit, **options) as job:
         (job if room_mib else squeeze(job, room_bytes)).attach(*parts)
         result = loop(*parts)
         stats = job.stats()
         assert bits([result, parts]) == expected
-    assert stats["written_bytes"] > 0 and stats["fetched_bytes"] > 0
+    assert stats["evicted_bytes" if ON_GPU else "written_bytes"] > 0 and stats["fetched_bytes"] > 0
     assert not room_mib or stats["peak_bytes"] <= limit
     return stats
 
 
-def mlp(width=128, depth=4):
-    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
+def mlp(width=128, depth=4, device=DEVICE):
+    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh()))).to(
+        device
+    )
 
 
 def with_adam(model):
-    return model, torch.optim.AdamW(model.parameters(), lr=1e-2)
+    return model, torch.optim.AdamW(model.to(DEVICE).parameters(), lr=1e-2)
 
 
 def train(model, optimizer, steps=4, rows=64, width=128, before_step=None):
     losses = []
     for step in range(steps):
         optimizer.zero_grad()
-        loss = model(torch.randn(rows, width)).float().square().mean()
+        loss = model(randn(rows, width)).float().square().mean()
         loss.backward()
         if before_step:
             before_step(step)

@@ -15,8 +15,20 @@ from torch.utils.checkpoint import checkpoint
 
 import tierd_client
 from tests.client import harness
-from tests.client.harness import Around, bits, mlp, squeeze, train, with_adam
+from tests.client.harness import (
+    DEVICE,
+    SIMULATED,
+    Around,
+    away_bytes,
+    bits,
+    mlp,
+    randn,
+    squeeze,
+    train,
+    with_adam,
+)
 from tests.support import MIB, resident_bytes
+from tierd_client import private
 
 assert_same_bits = functools.partial(harness.assert_same_bits, offload="activations")
 
@@ -77,7 +89,7 @@ def test_views_of_one_storage_move_once():
         def build():
             return with_adam(Around(lambda x: Keep.apply(x, lambda x: big(x).chunk(count), [])))
 
-        return assert_same_bits(build, train)["written_bytes"]
+        return assert_same_bits(build, train)["evicted_bytes"]
 
     assert written(8) < 1.1 * written(1)
 
@@ -94,7 +106,7 @@ def test_tensors_that_get_the_same_address_are_told_apart():
             addresses.clear()
             for _ in range(40):
                 x = (x * self.scale).sin()
-                addresses.append(x.const_data_ptr())
+                addresses.append(private.first_address(x))
             return x
 
     assert_same_bits(lambda: with_adam(Deep()), functools.partial(train, rows=2048))
@@ -120,7 +132,8 @@ class Tagged(torch.Tensor):
 
 def test_empty_sparse_and_subclass_tensors():
     def make(x):
-        odd = [x[:0] * 1, x.sum(), x.relu().to_sparse(), x.relu().to_sparse_csr(), TwoTensor(x * 1, x * 2)]
+        odd = [x[:0] * 1, x.sum(), TwoTensor(x * 1, x * 2)]
+        odd += [] if SIMULATED else [x.relu().to_sparse(), x.relu().to_sparse_csr()]
         return [*odd, big(x).as_subclass(Tagged)]
 
     assert_saved_come_back(make, MIB)
@@ -138,8 +151,8 @@ def test_ops_whose_formulas_a_dispatch_mode_would_change():
 def test_backward_twice_double_backward_and_none_at_all():
     def loop(model, optimizer):
         for _ in range(3):
-            model(torch.randn(64, 128))
-            x = torch.randn(64, 128, requires_grad=True)
+            model(randn(64, 128))
+            x = randn(64, 128, requires_grad=True)
             loss = model(x).square().mean()
             loss.backward(retain_graph=True)
             (slope,) = torch.autograd.grad(loss, x, create_graph=True)
@@ -152,18 +165,18 @@ def test_backward_twice_double_backward_and_none_at_all():
 def test_a_graph_that_is_dropped_frees_its_space():
     model = mlp()
     with squeeze(tierd_client.attach(model, offload="activations")) as job:
-        output = model(torch.randn(4096, 128))
-        assert job.stats()["nvme_bytes"] > 4 * MIB
+        output = model(randn(4096, 128))
+        assert away_bytes(job) > 4 * MIB
         del output
-        assert job.stats()["nvme_bytes"] == 0
+        assert away_bytes(job) == 0
 
 
 def test_a_graph_outlives_its_job():
-    model, x = mlp(), torch.randn(4096, 128)
+    model, x = mlp(), randn(4096, 128)
     expected = bits(torch.autograd.grad(model(x).sum(), model.parameters()))
     with squeeze(tierd_client.attach(model, offload="activations")) as job:
         loss = model(x).sum()
-        assert job.stats()["nvme_bytes"] > 4 * MIB
+        assert away_bytes(job) > 4 * MIB
     assert bits(torch.autograd.grad(loss, model.parameters())) == expected
 
 
@@ -172,7 +185,7 @@ def test_an_in_place_change_raises_as_in_plain_pytorch(changed):
     model = Around(lambda x: x.exp().add_(1) if changed == "activation" else x)
 
     def attempt():
-        loss = model(torch.randn(4096, 128)).sum()
+        loss = model(randn(4096, 128)).sum()
         with torch.no_grad():
             model.after[0].weight.mul_(2) if changed == "weight" else None
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -181,7 +194,7 @@ def test_an_in_place_change_raises_as_in_plain_pytorch(changed):
     attempt()
     with squeeze(tierd_client.attach(model)) as job:
         attempt()
-        assert job.stats()["written_bytes"] > MIB
+        assert job.stats()["evicted_bytes"] > MIB
 
 
 class Shuffled(nn.Module):
@@ -214,7 +227,7 @@ def test_evaluation_and_generation_between_steps():
     def loop(model, optimizer):
         results = []
         for mode in (torch.no_grad, torch.inference_mode, contextlib.nullcontext, torch.no_grad):
-            tokens = torch.randint(99, (4, 32))
+            tokens = torch.randint(99, (4, 32), device=DEVICE)
             model.train()(input_ids=tokens, labels=tokens).loss.backward()
             optimizer.step()
             with mode():
@@ -248,7 +261,7 @@ def test_training_goes_on_after_an_exception(error, where):
 
 
 def test_training_goes_on_after_ctrl_c_at_any_moment():
-    model, x = mlp(depth=12), torch.randn(2048, 128)
+    model, x = mlp(depth=12), randn(512, 128)
 
     def gradients():
         model.zero_grad()
@@ -258,7 +271,7 @@ def test_training_goes_on_after_ctrl_c_at_any_moment():
     expected = gradients()
     with squeeze(tierd_client.attach(model)) as job:
         gradients()
-        for delay in range(1, 60, 2):
+        for delay in range(1, 40, 2):
             timer = threading.Timer(delay / 1000, os.kill, (os.getpid(), signal.SIGINT))
             with pytest.raises(KeyboardInterrupt):
                 timer.start()
@@ -266,7 +279,7 @@ def test_training_goes_on_after_ctrl_c_at_any_moment():
                     model(x).square().mean().backward()
             timer.join()
             assert gradients() == expected
-        assert job.stats()["fetched_bytes"] > 100 * MIB
+        assert job.stats()["fetched_bytes"] > 25 * MIB
         assert not any(unit.holds for unit in job._runtime.roster.units)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -294,7 +307,7 @@ def test_memory_space_threads_and_descriptors_stay_flat_over_1000_steps():
 
     with squeeze(tierd_client.attach(model, optimizer)) as job:
         (early, early_counts, early_bytes), (late, late_counts, late_bytes) = after(100), after(900)
-    assert late["steps"] == 1000 and late["written_bytes"] > 8 * early["written_bytes"] > 0
-    assert late["nvme_bytes"] <= 2 * early["nvme_bytes"]
+    assert late["steps"] == 1000 and late["evicted_bytes"] > 8 * early["evicted_bytes"] > 0
+    assert all(late[tier] <= 2 * early[tier] for tier in ("host_bytes", "nvme_bytes"))
     assert late_counts[:2] == early_counts[:2] and late_counts[2] <= early_counts[2] + 1
     assert late_bytes < early_bytes + 8 * MIB

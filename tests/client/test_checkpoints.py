@@ -9,18 +9,28 @@ import transformers
 from safetensors.torch import load_file
 
 import tierd_client
-from tests.client.harness import bits, mlp, squeeze, with_adam
-from tests.support import MIB, output_of, room
+from tests.client.harness import (
+    DEVICE,
+    ON_GPU,
+    bits,
+    mlp,
+    new_job,
+    randn,
+    room,
+    squeeze,
+    with_adam,
+)
+from tests.support import MIB, output_of
 from tierd_client import TierdError
 
 CONFIG = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 8}
 MODEL_BYTES = 192 * MIB
-TOKENS = torch.arange(16).view(2, 8)
+TOKENS = torch.arange(16).view(2, 8).to(DEVICE)
 
 
 def llama():
     torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG, vocab_size=1000))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG, vocab_size=1000)).to(DEVICE)
 
 
 def steps(model, optimizer, count):
@@ -31,7 +41,7 @@ def steps(model, optimizer, count):
 
 
 def load(folder, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(DEVICE)
 
 
 def generate(model):
@@ -52,7 +62,7 @@ def pretrained(disk):
 
 
 def tight(**options):
-    return tierd_client.Job(memory=room(120), **options)
+    return new_job(memory=room(120), **options)
 
 
 def assert_within_limit(job):
@@ -96,24 +106,28 @@ def test_a_run_saved_and_resumed_within_the_limit_equals_an_unbroken_one(folder)
 
 def test_saved_files_load_without_tierd(folder):
     model, optimizer = with_adam(mlp(512))
-    job = squeeze(tierd_client.attach(model, optimizer))
-    model(torch.ones(2, 512)).sum().backward()
+    job = squeeze(tierd_client.attach(model, optimizer, host_memory=0))
+    model(randn(2, 512)).sum().backward()
     optimizer.step()
     assert job.where(model[0].weight) == job.where(optimizer.state[model[0].weight]["exp_avg"]) == "nvme"
     torch.save([model, model.state_dict(), optimizer.state_dict()], folder / "all.pt")
     source = """
         import sys, torch
         sys.modules["tierd"] = sys.modules["tierd_client"] = None
-        model, weights, optimizer = torch.load(sys.argv[1], weights_only=False)
+        model, weights, optimizer = torch.load(sys.argv[1], "cpu", weights_only=False)
         tensors = model[0].weight, weights["0.weight"], optimizer["state"][0]["exp_avg"]
         print([tensor.double().sum().item() for tensor in tensors])
     """
     tensors = model[0].weight, model[0].weight, optimizer.state[model[0].weight]["exp_avg"]
-    assert output_of(source, folder / "all.pt") == f"{[tensor.double().sum().item() for tensor in tensors]}\n"
+    assert (
+        output_of(source, folder / "all.pt")
+        == f"{[tensor.cpu().double().sum().item() for tensor in tensors]}\n"
+    )
 
 
 @pytest.mark.own_process
 def test_a_model_that_does_not_fit_generates_from_its_file_and_writes_nothing(pretrained):
+    """A GPU job writes the weights once."""
     expected = generate(load(pretrained))
     with tight() as job:
         with job.building():
@@ -122,7 +136,10 @@ def test_a_model_that_does_not_fit_generates_from_its_file_and_writes_nothing(pr
         kept = model.state_dict()
         assert generate(model) == expected and kept
         assert_within_limit(job)
-        assert job.stats()["written_bytes"] == 0 and job.stats()["fetched_bytes"] > 3 * MODEL_BYTES
+        assert (
+            job.stats()["written_bytes"] <= ON_GPU * 1.1 * MODEL_BYTES
+            and job.stats()["fetched_bytes"] > 3 * MODEL_BYTES
+        )
 
 
 @pytest.mark.own_process
@@ -166,6 +183,7 @@ def test_a_write_through_a_state_dict_reaches_a_weight_that_lives_in_its_file(pr
     assert not load(pretrained).lm_head.weight.eq(3).any()
 
 
+@pytest.mark.on("cpu")
 def test_a_file_that_changes_is_an_error(pretrained, folder):
     shutil.copytree(pretrained, folder / "copy")
     model = load(folder / "copy")

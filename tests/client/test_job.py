@@ -15,15 +15,25 @@ import torch
 from torch import nn
 
 import tierd_client
-from tests.client.harness import bits, mlp, squeeze, train, with_adam
+from tests.client.harness import (
+    bits,
+    mlp,
+    new_job,
+    randn,
+    squeeze,
+    train,
+    with_adam,
+)
 from tests.support import MIB, resident_bytes, until
 from tierd_client import TierdError, private
+
+pytestmark = pytest.mark.on("cpu")
 
 
 @pytest.fixture
 def job():
     """As between planned steps, when no hook sees an alias."""
-    job = tierd_client.Job()
+    job = new_job()
     job._runtime.pacer._watch(False)
     return job
 
@@ -55,7 +65,7 @@ def start_to_evict(job, tensor):
 
 
 def test_an_evicted_tensor_frees_its_memory_and_returns_on_use(job):
-    tensor = torch.randn(16 * MIB)
+    tensor = randn(16 * MIB)
     expected, before = bits(tensor), resident_bytes()
     job.evict(tensor)
     assert job.where(tensor) == "nvme" and resident_bytes() < before - 50 * MIB
@@ -71,7 +81,7 @@ def test_an_evicted_tensor_frees_its_memory_and_returns_on_use(job):
 
 
 def test_an_unchanged_tensor_leaves_without_a_write(job):
-    tensor = torch.randn(64, 64, 64)
+    tensor = randn(64, 64, 64)
     job.evict(tensor)
     written = job.stats()["written_bytes"]
     for read in (torch.sum, lambda t: torch.conv1d(t, t), lambda t: t.numpy().sum()):
@@ -141,7 +151,7 @@ def test_a_failed_write_keeps_the_tensor_and_a_failed_read_names_it(job, monkeyp
 
 
 def test_verify_catches_a_corrupt_copy():
-    job, tensor = tierd_client.Job(verify=True), torch.ones(MIB)
+    job, tensor = new_job(verify=True), torch.ones(MIB)
     job.evict(tensor)
     member = job._runtime.member(tensor)
     with open(f"/proc/self/fd/{member.home.file.fd}", "r+b") as file:
@@ -184,9 +194,9 @@ def test_what_cannot_be_evicted_is_refused_with_the_reason(job):
 @pytest.mark.parametrize(
     "array",
     [
-        torch.randn(700, 901).t(),
-        torch.randn(5, 3).bfloat16()[1:],
-        torch.randn(4, dtype=torch.complex64).conj(),
+        randn(700, 901).t(),
+        randn(5, 3).bfloat16()[1:],
+        randn(4, dtype=torch.complex64).conj(),
         torch.tensor(True),
         torch.empty(0, 3),
         np.arange(MIB, dtype=">i4").reshape(-1, 4)[::2],
@@ -241,7 +251,7 @@ def test_detach_brings_everything_back_and_leaves_no_trace():
         counts = threading.active_count(), psutil.Process().num_fds()
         return hooks, counts, nn.Module.state_dict, [len(p._backward_hooks or ()) for p in model.parameters()]
 
-    tierd_client.Job().close()
+    new_job().close()
     before = traces()
     job = squeeze(tierd_client.attach(model, optimizer))
     train(model, optimizer)
@@ -291,7 +301,8 @@ def test_attaching_again_replaces_the_job_and_a_deleted_model_frees_its_space():
         ({"memroy": "2GiB"}, "Did you mean 'memory'"),
         ({"offload": ["activation"]}, "Did you mean 'activations'"),
         ({"verify": "no"}, "True or False"),
-        ({"device": "cuda"}, "CPU only"),
+        ({"device": "cuda:99"}, "Cannot run on 'cuda:99'"),
+        ({"device": "mps"}, "on the CPU and on CUDA devices"),
         ({"device": "gpu"}, "must name a torch device"),
         ({"drives": ["/proc/nowhere"]}, "Cannot write to the drive /proc/nowhere"),
         ({"daemon": "/proc/nowhere.sock"}, "No daemon answers at /proc/nowhere.sock"),
@@ -310,7 +321,7 @@ def test_bad_options_give_one_error_and_leave_the_model_usable(options, reason):
 def test_a_torch_without_a_private_call_is_refused_by_name(monkeypatch):
     monkeypatch.delattr(torch._C, "_is_cow_tensor")
     with pytest.raises(TierdError, match=r"needs torch\._C\._is_cow_tensor"):
-        tierd_client.Job()
+        new_job()
 
 
 def test_torchs_private_calls_still_mean_what_they_did():
@@ -362,5 +373,5 @@ def test_memory_that_is_shared_after_attach_stays_shared():
 
 def test_idle_jobs_leave_the_drive_to_one_that_needs_it(start_daemon):
     daemon = start_daemon(drive_size=":400MiB")
-    jobs = [tierd_client.Job(daemon=daemon.socket) for _ in range(8)]
+    jobs = [new_job(daemon=daemon.socket) for _ in range(8)]
     assert jobs[-1].put(torch.ones(64 * MIB)).get().sum() == 64 * MIB

@@ -8,8 +8,15 @@ import pytest
 from torch import nn
 
 import tierd_client
-from tests.client.harness import assert_same_bits, bits, mlp, train, with_adam
-from tests.support import MIB, room
+from tests.client.harness import (
+    assert_same_bits,
+    bits,
+    mlp,
+    room,
+    train,
+    with_adam,
+)
+from tests.support import MIB
 from tierd_client import TierdError
 
 ROWS = 16384
@@ -80,7 +87,7 @@ def test_a_job_with_ample_room_moves_nothing_at_all():
 def test_a_planned_job_logs_one_line(caplog, monkeypatch, mib, level):
     model, optimizer = deep()
     with tierd_client.attach(model, optimizer, memory=room(mib), name="a\nb") as job:
-        monkeypatch.setattr(job._runtime.mover, "disk_bytes", lambda: 1 << 36)
+        monkeypatch.setattr(job._runtime.mover.drives, "disk_bytes", lambda: 1 << 36)
         train(model, optimizer, 5, ROWS)
     (record,) = [record for record in caplog.records if record.name == "tierd"]
     assert record.levelno == level and "\n" not in record.message
@@ -88,6 +95,7 @@ def test_a_planned_job_logs_one_line(caplog, monkeypatch, mib, level):
     assert ("times the drive's capacity" in record.message) == (level == logging.WARNING)
 
 
+@pytest.mark.on("cpu")
 def test_a_limit_below_what_the_process_holds_is_refused_at_attach():
     model, optimizer = with_adam(mlp())
     before = bits(model)
@@ -123,6 +131,7 @@ def test_a_full_drive_is_named_and_nothing_is_lost(start_daemon):
     assert bits(model.state_dict()) == before
 
 
+@pytest.mark.on("cpu")
 @pytest.mark.own_process
 def test_an_overshoot_is_reported(caplog):
     model, optimizer = with_adam(mlp())
@@ -133,6 +142,7 @@ def test_an_overshoot_is_reported(caplog):
     assert "over)" in job.report() and "over its limit" in caplog.text
 
 
+@pytest.mark.on("cpu")
 @pytest.mark.own_process
 def test_the_limit_holds_in_a_process_whose_heap_an_earlier_job_has_grown():
     model, optimizer = deep()

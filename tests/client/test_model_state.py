@@ -11,8 +11,23 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tierd_client
-from tests.client.harness import Around, assert_same_bits, bits, mlp, squeeze, train, with_adam
-from tests.support import MIB, room
+from tests.client.harness import (
+    AWAY,
+    DEVICE,
+    ON_GPU,
+    SIMULATED,
+    Around,
+    assert_same_bits,
+    bits,
+    mlp,
+    new_job,
+    randn,
+    room,
+    squeeze,
+    train,
+    with_adam,
+)
+from tests.support import MIB
 
 
 class Entangled(nn.Module):
@@ -24,7 +39,7 @@ class Entangled(nn.Module):
             nn.Linear(width, width) for _ in range(5)
         )
         self.tied.weight = self.first.weight
-        self.register_buffer("table", torch.randn(width, width) / 20)
+        self.register_buffer("table", randn(width, width) / 20)
 
     def forward(self, x):
         x = self.twice(self.first(x).tanh()) @ self.read.weight.T
@@ -51,7 +66,7 @@ def test_only_what_offload_names_leaves(kind):
         "gradients": weight.grad,
         "optimizer": optimizer.state[weight]["exp_avg"],
     }
-    assert [name for name, tensor in tensors.items() if job.where(tensor) == "nvme"] == [kind]
+    assert [name for name, tensor in tensors.items() if job.where(tensor) in AWAY] == [kind]
 
 
 def test_freezing_unfreezing_and_new_groups():
@@ -71,9 +86,9 @@ def test_freezing_unfreezing_and_new_groups():
 
 def test_frozen_weights_are_written_once():
     model = nn.Sequential(*(nn.Conv1d(512, 512, 1) for _ in range(6))).requires_grad_(False)
-    job = squeeze(tierd_client.attach(model))
+    job = squeeze(tierd_client.attach(model, device=DEVICE, host_memory=0))
     for _ in range(5):
-        model(torch.randn(2, 512, 8))
+        model(randn(2, 512, 8))
     stats = job.stats()
     assert stats["written_bytes"] < 6.2 * MIB and stats["fetched_bytes"] > 20 * MIB
 
@@ -82,7 +97,7 @@ def test_frozen_weights_are_written_once():
 def test_a_step_writes_no_more_than_what_changed(options, bytes_each):
     model = mlp(512, depth=8)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    job = squeeze(tierd_client.attach(model, optimizer, **options))
+    job = squeeze(tierd_client.attach(model, optimizer, host_memory=0, **options))
     wide_train(model, optimizer, 10, rows=1)
     each = job.stats()["written_bytes"] / sum(p.numel() for p in model.parameters())
     assert bytes_each - 2 < (each - 4) / 10 < bytes_each + 0.5  # The initial weights were written too.
@@ -95,7 +110,7 @@ def test_accumulation_clipping_and_a_scheduler(foreach, set_to_none):
         scheduler, norms = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 4), []
         for _ in range(4):
             for _ in range(3):
-                model(torch.randn(8, 512)).square().sum().backward()
+                model(randn(8, 512)).square().sum().backward()
             norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=foreach))
             nn.utils.clip_grad_value_(model.parameters(), 0.001, foreach=foreach)
             optimizer.step()
@@ -113,10 +128,10 @@ def test_a_grad_scaler_that_skips_a_step(fused):
         return model, torch.optim.AdamW(model.parameters(), fused=fused)
 
     def loop(model, optimizer):
-        scaler = torch.amp.GradScaler("cpu")
+        scaler = torch.amp.GradScaler(DEVICE.type)
         for step in range(5):
             optimizer.zero_grad()
-            scaler.scale(model(torch.randn(8, 512)).sum() * (float("inf") if step == 2 else 1)).backward()
+            scaler.scale(model(randn(8, 512)).sum() * (float("inf") if step == 2 else 1)).backward()
             scaler.step(optimizer)
             scaler.update()
         assert scaler.get_scale() == 2**15
@@ -127,8 +142,8 @@ def test_a_grad_scaler_that_skips_a_step(fused):
 def test_autocast_with_a_weight_used_twice():
     def loop(model, optimizer):
         for _ in range(4):
-            with torch.autocast("cpu"):
-                loss = model(torch.randn(8, 512)).float().square().mean()
+            with torch.autocast(DEVICE.type):
+                loss = model(randn(8, 512)).float().square().mean()
             loss.backward()
             optimizer.step()
 
@@ -137,19 +152,21 @@ def test_autocast_with_a_weight_used_twice():
 
 def test_writes_behind_autograds_back_and_reads_past_the_guard():
     def loop(model, optimizer):
-        references, entries = [p.data for p in model.parameters()], model.state_dict()
+        references, entries = [p.data for p in model[:4].parameters()], model.state_dict()
         average, seen = [p.detach().clone() for p in model.parameters()], []
         for _ in range(4):
             wide_train(model, optimizer, 1)
             model[0].weight.data.clamp_(-0.02, 0.02)
             model[2].weight.data = model[2].weight.data * 0.5
             entries["4.weight"].mul_(0.9)
-            references[6].add_(0.001)
+            references[2].add_(0.001)
             torch._foreach_lerp_(average, [p.detach() for p in model.parameters()], 0.1)
-            other = torch.empty(0)
-            other.data = model[4].weight
-            with pytest.warns(UserWarning):
-                seen += bits([torch.tensor(model[6].weight), other, references[0], entries["6.weight"]])
+            seen += bits([references[0], entries["6.weight"]])
+            if not ON_GPU:  # There these raise, which tests/gpu shows.
+                other = torch.empty(0)
+                other.data = model[4].weight
+                with pytest.warns(UserWarning):
+                    seen += bits([torch.tensor(model[6].weight), other])
         return average, seen
 
     assert_same_bits(lambda: with_adam(mlp(512)), loop)
@@ -159,15 +176,15 @@ def test_printing_copying_and_moving_while_away():
     model = mlp(512)
     expected, text = bits(model), repr(model[0].weight)
     job = tierd_client.attach(model)
-    job.evict(model)
-    model.to("cpu").float().requires_grad_().zero_grad()
+    job.evict(model, "nvme")
+    model.to(DEVICE).to(DEVICE.type).float().requires_grad_().zero_grad()
     assert repr(model) and job.stats()["fetched_bytes"] == 0 and job.where(model) == "nvme"
     assert repr(model[0].weight) == text
     twin = copy.deepcopy(model)
     assert bits(twin) == expected and {type(p) for p in twin.parameters()} == {nn.Parameter}
-    job.evict(model)
+    job.evict(model, "nvme")
     assert bits(model.double()) == bits(twin.double())
-    assert model(torch.randn(2, 512).double()).isfinite().all()
+    assert model(randn(2, 512).double()).isfinite().all()
 
 
 def test_two_models_two_optimizers_and_a_frozen_teacher():
@@ -178,7 +195,7 @@ def test_two_models_two_optimizers_and_a_frozen_teacher():
     def loop(models, optimizers):
         student, critic, teacher = models
         for _ in range(4):
-            x = torch.randn(8, 512)
+            x = randn(8, 512)
             with torch.no_grad():
                 target = teacher(x)
             for optimizer, sign in zip(optimizers, (1, -1), strict=True):
@@ -190,10 +207,12 @@ def test_two_models_two_optimizers_and_a_frozen_teacher():
 
 
 def test_batch_norm_recurrent_and_attention_layers_in_training_and_evaluation():
+    recurrent = nn.RNN if SIMULATED else nn.LSTM  # Which on a GPU has kernels that the CPU lacks.
+
     class Mixed(nn.Module):
         def __init__(self):
             super().__init__()
-            self.norm, self.lstm = nn.BatchNorm1d(128), nn.LSTM(128, 128, batch_first=True)
+            self.norm, self.lstm = nn.BatchNorm1d(128), recurrent(128, 128, batch_first=True)
             self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, batch_first=True), 2)
 
         def forward(self, x):
@@ -202,14 +221,14 @@ def test_batch_norm_recurrent_and_attention_layers_in_training_and_evaluation():
     def loop(model, optimizer):
         train(model, optimizer, 3)
         with torch.no_grad():
-            return [model.eval()(torch.randn(64, 128)) for _ in range(3)]
+            return [model.eval()(randn(64, 128)) for _ in range(3)]
 
     assert_same_bits(lambda: with_adam(Mixed()), loop)
 
 
 def test_small_tensors_move_in_packs(monkeypatch):
     model, optimizer = with_adam(mlp(128, depth=250))
-    job = squeeze(tierd_client.attach(model, optimizer), 40 * MIB)
+    job = squeeze(tierd_client.attach(model, optimizer, host_memory=0), 40 * MIB)
     train(model, optimizer, 3)
     engine, sizes = job._runtime.mover.engine, []
     submit = engine.submit
@@ -236,20 +255,20 @@ def test_the_limit_holds_from_construction_with_clipping_and_eight_micro_batches
     def loop(model, optimizer):
         for _ in range(3):
             for _ in range(8):
-                with torch.autocast("cpu", enabled=autocast):
-                    loss = model(torch.randn(4, 1024)).float().square().mean()
+                with torch.autocast(DEVICE.type, enabled=autocast):
+                    loss = model(randn(4, 1024)).float().square().mean()
                 loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             optimizer.step()
             optimizer.zero_grad()
-        with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
-            return model(torch.randn(4, 1024))
+        with torch.no_grad(), torch.autocast(DEVICE.type, enabled=autocast):
+            return model(randn(4, 1024))
 
     model = mlp(1024, 30)
     expected = bits([loop(*with_adam(model)), model])
     del model
     torch.manual_seed(0)
-    job = tierd_client.Job(memory=(limit := room(100)))
+    job = new_job(memory=(limit := room(100)))
     model, optimizer = with_adam(built_in(job, lambda: mlp(1024, 30)))
     job.attach(model, optimizer)
     assert bits([loop(model, optimizer), model]) == expected
@@ -266,7 +285,7 @@ STRAYS = [
     lambda p: p.sum(),
     lambda p: p.data.mul_(0.9),
     lambda p: p.detach().add_(0.01),
-    lambda p: p.detach().numpy().copy().sum().item(),
+    lambda p: p.detach().cpu().numpy().copy().sum().item(),
     lambda p: setattr(p, "data", p.data.flip(0)),
     lambda p: setattr(p, "grad", None),
     lambda p: None if p.grad is None else p.grad.mul_(2),
@@ -286,7 +305,7 @@ STRAYS = [
 def test_random_models_optimizers_limits_and_stray_accesses(widths, optimizer, room_bytes, strays, verify):
     def build():
         sizes = [128, 700, 700, 700, *widths, 128]
-        model = Around(nn.Sequential(*(nn.Linear(a, b) for a, b in pairwise(sizes))))
+        model = Around(nn.Sequential(*(nn.Linear(a, b) for a, b in pairwise(sizes)))).to(DEVICE)
         return model, optimizer(model.parameters())
 
     def loop(model, optimizer):

@@ -9,9 +9,20 @@ import torch
 from torch import nn, optim
 
 import tierd_client
-from tests.client.harness import assert_same_bits, bits, mlp, squeeze, train, with_adam
-from tests.support import MIB, room
-from tierd_client import TierdError
+from tests.client.harness import (
+    AWAY,
+    DEVICE,
+    assert_same_bits,
+    bits,
+    mlp,
+    randn,
+    room,
+    squeeze,
+    train,
+    with_adam,
+)
+from tests.support import MIB
+from tierd_client import TierdError, devices
 from tierd_client.hooks import traits
 
 wide_train = functools.partial(train, width=512)
@@ -65,7 +76,7 @@ OPTIMIZERS = {
 
 def builder(make_optimizer, make_model=lambda: mlp(512, 3)):
     def build():
-        model = make_model()
+        model = make_model().to(DEVICE)
         return model, make_optimizer(model.parameters())
 
     return build
@@ -91,7 +102,7 @@ def test_any_optimizer_keeps_its_bits(name):
 def test_a_trial_finds_how_an_optimizer_splits_and_changes_nothing(name, per_parameter, element_wise):
     parts = builder(OPTIMIZERS[name], mlp)()
     before = bits([parts, torch.get_rng_state()])
-    found = traits.find(parts[1], {}, with_closure=False)
+    found = traits.find(parts[1], {}, devices.open_device(DEVICE), with_closure=False)
     assert (found.per_parameter, found.element_wise) == (per_parameter, element_wise)
     assert bits([parts, torch.get_rng_state()]) == before
 
@@ -101,7 +112,7 @@ def test_closures(kind):
     def loop(model, optimizer):
         def closure():
             optimizer.zero_grad()
-            loss = model(torch.randn(8, 512)).square().mean()
+            loss = model(randn(8, 512)).square().mean()
             loss.backward()
             return loss
 
@@ -157,7 +168,7 @@ def test_a_parameter_too_large_for_one_part_is_updated_in_pieces(name, options):
         return train(model, optimizer, rows=4), optimizer.zero_grad()
 
     stats = assert_same_bits(builder(OPTIMIZERS[name], Lookup), loop, room_mib=190, **options)
-    assert stats["written_bytes"] > 4 * 130 * MIB
+    assert stats["evicted_bytes"] > 4 * 130 * MIB
 
 
 @pytest.mark.own_process
@@ -173,7 +184,7 @@ def test_step_in_backward_stores_no_gradients_and_keeps_the_bits():
     def loop(model, optimizer):
         scheduler = optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         for _ in range(4):
-            model(torch.randn(8, 512)).square().mean().backward()
+            model(randn(8, 512)).square().mean().backward()
             stored.append(model[0].weight.grad is not None)
             nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
             optimizer.step()
@@ -189,8 +200,8 @@ def test_step_in_backward_stores_no_gradients_and_keeps_the_bits():
     ("misuse", "reason"),
     [
         (lambda _, optimizer: optimizer.param_groups[0].update(lr=1.0), "before backward"),
-        (lambda *_: torch.amp.GradScaler("cpu").scale(torch.ones(())), "GradScaler"),
-        (lambda model, _: model(torch.randn(2, 128)).sum().backward(), "second gradient"),
+        (lambda *_: torch.amp.GradScaler(DEVICE.type).scale(randn(())), "GradScaler"),
+        (lambda model, _: model(randn(2, 128)).sum().backward(), "second gradient"),
         (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1.0), "cannot be clipped"),
         (lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1.0), "cannot be clipped"),
     ],
@@ -212,7 +223,7 @@ def test_options_that_need_parts_refuse_other_optimizers(option):
 def test_master_weights_match_masters_kept_by_hand_across_a_checkpoint(room_bytes):
     def backward(model):
         model.zero_grad()
-        model(torch.randn(8, 1024).bfloat16()).float().square().mean().backward()
+        model(randn(8, 1024).bfloat16()).float().square().mean().backward()
 
     model = mlp(1024, 2).bfloat16()
     masters = [nn.Parameter(p.detach().float()) for p in model.parameters()]
@@ -238,7 +249,7 @@ def test_master_weights_match_masters_kept_by_hand_across_a_checkpoint(room_byte
             optimizer.step()
         torch.save(optimizer.state_dict(), saved if not resumed else io.BytesIO())
     masters = [optimizer.state[p]["master"] for p in model.parameters()]
-    assert "nvme" in map(job.where, masters)
+    assert set(AWAY) & set(map(job.where, masters))
     assert bits([model, masters]) == expected
     job.detach()
     optimizer.step()
@@ -262,7 +273,7 @@ def test_pieces_round_as_the_whole_does_in_16_bits_and_see_its_attributes(kind):
 
     def loop(model, optimizer):
         for _ in range(6):
-            model(torch.randn(4, 1001).bfloat16()).square().sum().div(50).backward()
+            model(randn(4, 1001).bfloat16()).square().sum().div(50).backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -281,7 +292,7 @@ def test_an_optimizer_whose_parameters_are_all_frozen_still_steps():
 def test_step_in_backward_goes_on_after_an_exception_in_backward():
     model, optimizer = with_adam(mlp())
     tierd_client.attach(model, optimizer, step_in_backward=True)
-    hidden = model[:2](torch.randn(2, 128))
+    hidden = model[:2](randn(2, 128))
     hidden.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model[2:](hidden).sum().backward()

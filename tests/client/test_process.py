@@ -10,9 +10,16 @@ import pytest
 import torch
 
 import tierd_client
-from tests.client.harness import assert_same_bits, mlp, squeeze, train, with_adam
+from tests.client.harness import (
+    assert_same_bits,
+    mlp,
+    squeeze,
+    train,
+    with_adam,
+)
 from tests.support import output_of, script, tierd, until
 
+pytestmark = pytest.mark.on("cpu")
 HOLD_A_TENSOR = """
     import sys, torch, tierd_client
     job = tierd_client.Job(name="holder")

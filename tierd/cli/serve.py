@@ -25,7 +25,10 @@ def serve(
         str, typer.Option(metavar="SIZE", envvar="TIERD_HOST_MEMORY", help="The host tier's capacity.")
     ] = "75%",
     device_memory: Annotated[
-        str, typer.Option(metavar="SIZE", envvar="TIERD_DEVICE_MEMORY", help="The pool's share of RAM.")
+        str,
+        typer.Option(
+            metavar="SIZE", envvar="TIERD_DEVICE_MEMORY", help="The pool's share of each GPU, and of RAM."
+        ),
     ] = "100%",
     socket: Annotated[
         Path | None, typer.Option(envvar="TIERD_SOCKET", help="Where jobs connect. Default: this user's.")

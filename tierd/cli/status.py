@@ -29,25 +29,41 @@ def status(
     print(json.dumps(dataclasses.asdict(found), indent=2) if as_json else _describe(found))
 
 
+def _speed(bytes_per_second: float | None) -> str:
+    return f"{format_size(bytes_per_second)}/s" if bytes_per_second else "not measured"
+
+
 def _describe(found: Status) -> str:
     tiers = [("tier", "used", "capacity")] + [
         (name, format_size(tier.used_bytes), format_size(tier.capacity_bytes))
         for name, tier in vars(found.tiers).items()
     ]
+    gpus = [("gpu", "name", "used", "by others", "capacity", "to host", "from host")] + [
+        (
+            gpu.id,
+            gpu.name,
+            *map(format_size, (gpu.used_bytes, gpu.unmanaged_bytes, gpu.capacity_bytes)),
+            *map(_speed, (gpu.to_host_bytes_per_second, gpu.from_host_bytes_per_second)),
+        )
+        for gpu in found.devices
+        if gpu.id != "cpu"
+    ]
     drives = [("drive", "used", "capacity", "written", "reads", "writes", "path")] + [
         (
             drive.path,
             *map(format_size, (drive.used_bytes, drive.capacity_bytes, drive.written_bytes)),
-            f"{format_size(drive.read_bytes_per_second)}/s",
-            f"{format_size(drive.write_bytes_per_second)}/s",
+            *map(_speed, (drive.read_bytes_per_second, drive.write_bytes_per_second)),
             f"{drive.io_path}: {drive.io_path_reason}" if drive.io_path_reason else drive.io_path,
         )
         for drive in found.drives
     ]
-    jobs = [("job", "name", "user", "pid", "steps", "limit", "peak", "nvme", "written", "stall")] + [
+    jobs = [("job", "name", "user", "pid", "steps", "limit", "peak", "host", "nvme", "written", "stall")] + [
         (
             *map(str, (job.id, job.name, job.user, job.pid, job.steps)),
-            *map(format_size, (job.memory_limit_bytes, job.peak_bytes, job.nvme_bytes, job.written_bytes)),
+            *map(
+                format_size,
+                (job.memory_limit_bytes, job.peak_bytes, job.host_bytes, job.nvme_bytes, job.written_bytes),
+            ),
             f"{job.stall_seconds:.1f} s",
         )
         for job in found.jobs
@@ -56,6 +72,7 @@ def _describe(found: Status) -> str:
         [
             f"tierd {found.version} at {found.url}",
             columns(tiers),
+            *([columns(gpus)] if len(gpus) > 1 else ()),
             columns(drives) if found.drives else "No drives.",
             columns(jobs) if found.jobs else "No jobs.",
         ]

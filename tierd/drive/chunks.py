@@ -1,8 +1,10 @@
 """Cutting a transfer into chunks, and moving one chunk with as little copying as alignment allows."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+import xxhash
 
 from tierd import libc
 from tierd.drive.file import BLOCK_BYTES, DriveFile
@@ -40,7 +42,7 @@ class Span:
 Chunk = list[Span]
 
 
-def cut(spans: Sequence[Span]) -> Iterator[Chunk]:
+def cut(spans: Sequence[Span], most_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
     """Large spans become several chunks; small neighbours become one.
 
     Chunks are written in whole blocks, so two that are written must not share a block. They do not
@@ -61,7 +63,7 @@ def cut(spans: Sequence[Span]) -> Iterator[Chunk]:
             continue
         start = span.offset
         while start < span.end:
-            stop = min(span.end, start - start % BLOCK_BYTES + CHUNK_BYTES)
+            stop = min(span.end, start - start % BLOCK_BYTES + most_bytes)
             yield [Span(span.file, start, span.address + start - span.offset, stop - start, span.fresh)]
             start = stop
     if gathered:
@@ -108,6 +110,14 @@ def write(chunk: Chunk, staging: int, *, keep_neighbours: bool) -> int:
         ctypes.memmove(staged, address, count)
     file.write(buffers, start)
     return nbytes
+
+
+def digest(regions: Iterable[tuple[int, int]]) -> int:
+    """The checksum of regions of memory (address, bytes), one after the other."""
+    state = xxhash.xxh3_128()
+    for region in regions:
+        state.update(memory(*region))  # `update` releases the GIL.
+    return state.intdigest()
 
 
 def _arrange(chunk: Chunk, staging: int) -> tuple[int, list[memoryview], list[tuple[int, int, int]]]:

@@ -4,13 +4,11 @@ import ctypes
 import mmap
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 
-import xxhash
-
 from tierd.drive import chunks
-from tierd.drive.chunks import Span
+from tierd.drive.chunks import Chunk, Span
 from tierd.errors import DriveError
 
 THREADS = 4
@@ -23,6 +21,23 @@ class Action(Enum):
     """A write that keeps the other bytes of the blocks at its ends."""
     DIGEST = "digest"
     """No I/O: only the checksums of the memory."""
+
+
+class Carrier:
+    """How a transfer reaches its spans' memory. This one is for memory that the process can address."""
+
+    def cut(self, spans: Sequence[Span]) -> Iterator[Chunk]:
+        return chunks.cut(spans)
+
+    def move(self, action: Action, chunk: Chunk, staging: int) -> int:
+        """Return the bytes written. `staging` is the calling thread's own buffer."""
+        if action is Action.READ:
+            chunks.read(chunk, staging)
+            return 0
+        return chunks.write(chunk, staging, keep_neighbours=action is Action.PATCH)
+
+    def digest(self, span: Span) -> int:
+        return chunks.digest([(span.address, span.nbytes)])
 
 
 class Transfer:
@@ -40,7 +55,9 @@ class Transfer:
         *,
         ready: Callable[[], None] | None = None,
         digest: bool = False,
+        carrier: Carrier | None = None,
     ) -> None:
+        self.carrier = carrier or Carrier()
         self.action = action
         self.spans = spans
         self.keep = keep
@@ -49,13 +66,14 @@ class Transfer:
         self.digests: list[int] = []
         self.error: DriveError | None = None
         self.done = False
-        self.chunks = deque(() if action is Action.DIGEST else chunks.cut(spans))
+        self.chunks = deque(() if action is Action.DIGEST else self.carrier.cut(spans))
         self.running = 0
         self.cancelled = False
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, threads: int = THREADS) -> None:
+        self._thread_count = threads
         self.unread_bytes = 0
         """Of fresh reads: memory that is about to become resident."""
         self.reading_bytes = 0
@@ -69,7 +87,7 @@ class Engine:
 
     def submit(self, transfer: Transfer) -> Transfer:
         with self._lock:
-            while len(self._threads) < THREADS:
+            while len(self._threads) < self._thread_count:
                 self._threads.append(threading.Thread(target=self._serve, name="tierd-io", daemon=True))
                 self._threads[-1].start()
             self.unread_bytes += _fresh_bytes(transfer.spans)
@@ -144,14 +162,10 @@ class Engine:
         try:
             if transfer.ready:
                 transfer.ready()
-            if transfer.action is Action.READ and chunk:
-                chunks.read(chunk, staging)
-            elif chunk:
-                written = chunks.write(chunk, staging, keep_neighbours=transfer.action is Action.PATCH)
+            if chunk:
+                written = transfer.carrier.move(transfer.action, chunk, staging)
         except Exception as cause:  # Whatever it was, the thread that waits must hear of it.
-            reason = cause.strerror if isinstance(cause, OSError) else repr(cause)
-            place = chunk[0].file.name if chunk else "memory"
-            error = DriveError(f"a {transfer.action.value} on {place} failed: {reason}")
+            error = _failure(transfer, chunk, cause)
 
         with self._lock:
             if written:
@@ -170,7 +184,10 @@ class Engine:
                 return True
 
         if transfer.wants_digests and not transfer.error and not transfer.cancelled:
-            transfer.digests = [_digest(span) for span in transfer.spans]
+            try:
+                transfer.digests = [transfer.carrier.digest(span) for span in transfer.spans]
+            except Exception as cause:
+                transfer.error = _failure(transfer, [], cause)
         with self._lock:
             transfer.running = 0
             transfer.done = True
@@ -182,7 +199,8 @@ def _fresh_bytes(spans: Sequence[Span]) -> int:
     return sum(span.nbytes for span in spans if span.fresh)
 
 
-def _digest(span: Span) -> int:
-    state = xxhash.xxh3_128()
-    state.update(chunks.memory(span.address, span.nbytes))  # `update` releases the GIL.
-    return state.intdigest()
+def _failure(transfer: Transfer, chunk: Chunk, cause: Exception) -> DriveError:
+    reason = cause.strerror if isinstance(cause, OSError) else repr(cause)
+    return DriveError(
+        f"a {transfer.action.value} on {chunk[0].file.name if chunk else 'memory'} failed: {reason}"
+    )

@@ -4,6 +4,7 @@ import bisect
 import errno
 import os
 from collections import deque
+from collections.abc import Callable
 
 from tierd import libc
 from tierd.drive.file import DriveFile
@@ -35,6 +36,8 @@ class Space:
     def __init__(self, file: DriveFile, granted_bytes: int) -> None:
         self.file = file
         self.granted_bytes = granted_bytes
+        self.after_reserving: Callable[[int, int], None] = lambda start, stop: None
+        self.before_releasing: Callable[[int, int], None] = lambda start, stop: None
         self._allocated_bytes = 0
         self._holes = [(0, _ENDLESS)]
         self._freed: deque[tuple[int, int]] = deque()
@@ -76,6 +79,7 @@ class Space:
             start = segment * SEGMENT_BYTES
             hole = self._holes[bisect.bisect(self._holes, (start, _ENDLESS)) - 1]
             if (at_once or segment not in self._used_lately) and hole[0] <= start and end <= hole[1]:
+                self.before_releasing(start, end)
                 libc.punch(self.file.fd, start, end - start)
                 del self._segment_ends[segment]
         self._used_lately.clear()
@@ -121,4 +125,5 @@ class Space:
                 os.ftruncate(self.file.fd, max(end, os.fstat(self.file.fd).st_size))
         except OSError as error:
             raise DriveError(f"no space could be reserved on {self.file.name}: {error.strerror}") from None
+        self.after_reserving(self._segment_ends.get(segment, start), end)
         self._segment_ends[segment] = end

@@ -56,6 +56,8 @@ class Link:
     tier: str
     read_bytes_per_second: float
     write_bytes_per_second: float
+    shared: bool = False
+    capacity_bytes: int | None = None
 
 
 @dataclass(frozen=True)

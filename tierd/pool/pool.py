@@ -3,15 +3,16 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 from tierd import __version__, machine
 from tierd.config import Settings
 from tierd.drive import disks
-from tierd.errors import DaemonError, DriveError
-from tierd.plan.trace import Link
+from tierd.errors import DriveError
+from tierd.pool.devices import CPU, Devices
 from tierd.pool.drives import Drive
-from tierd.protocol import HOST, DriveUse, Hello, Report
-from tierd.status import DeviceStatus, DriveStatus, JobStatus, Status, Tiers, TierStatus
+from tierd.protocol import HOST, DriveUse, Hello, Report, Welcome
+from tierd.status import DriveStatus, IoPath, JobStatus, Status, Tiers, TierStatus
 
 _DEFAULT_SHARE = 0.9
 """Of the free memory, for a job that sets no limit."""
@@ -28,21 +29,12 @@ class Account:
 
 class Pool:
     def __init__(self, settings: Settings, drives: Sequence[Drive]) -> None:
-        memory = machine.memory()
-        self.device_capacity_bytes = settings.device_memory.of(memory.total_bytes)
-        self.host_capacity_bytes = settings.host_memory.of(memory.total_bytes)
+        self.devices = Devices(settings.device_memory)
+        self.host_capacity_bytes = settings.host_memory.of(machine.memory().total_bytes)
         self.drives = {str(drive.path): drive for drive in drives}
         self.accounts: list[Account] = []
 
-    def admit(self, hello: Hello, user: str, pid: int) -> Account:
-        if hello.device != "cpu":
-            raise DaemonError(f"This daemon manages no device {hello.device!r}, only 'cpu'.")
-        if hello.memory is not None:
-            limit = hello.memory.of(self.device_capacity_bytes)
-        else:
-            free_in_pool = self.device_capacity_bytes - sum(job.device_bytes for job in self.jobs())
-            free_in_machine = int(_DEFAULT_SHARE * machine.memory().available_bytes)
-            limit = max(0, min(free_in_pool, hello.device_bytes + free_in_machine))
+    def admit(self, hello: Hello, user: str, pid: int) -> tuple[Account, Welcome]:
         status = JobStatus(
             id=hello.id,
             name=hello.name,
@@ -50,11 +42,19 @@ class Pool:
             pid=pid,
             device=hello.device,
             state="running",
-            memory_limit_bytes=limit,
+            memory_limit_bytes=0,
             device_bytes=hello.device_bytes,
         )
-        self.accounts.append(Account(status))
-        return self.accounts[-1]
+        others = self.jobs()
+        self.devices.meet(hello, [*others, status])
+        device = next(found for found in self.devices.statuses(others) if found.id == hello.device)
+        if hello.memory is not None:
+            limit = hello.memory.of(device.capacity_bytes)
+        else:
+            free_bytes = int(_DEFAULT_SHARE * self.devices.free_bytes(device.id, [*others, status]))
+            limit = max(0, min(device.capacity_bytes - device.used_bytes, hello.device_bytes + free_bytes))
+        self.accounts.append(account := Account(replace(status, memory_limit_bytes=limit)))
+        return account, Welcome(account.status, device, self.host_capacity_bytes, self.drive_statuses())
 
     def dismiss(self, account: Account) -> None:
         self.accounts.remove(account)
@@ -82,17 +82,6 @@ class Pool:
                 self.drives[path].unsaved_bytes += max(0, uses[path].written_bytes - before.written_bytes)
         account.drives = uses
 
-    def link(self) -> Link | None:
-        """The drives as one link, since a job spreads its tensors over all of them."""
-        speeds = [drive.speed for drive in self.drives.values()]
-        if not speeds:
-            return None
-        return Link(
-            "nvme:0",
-            sum(speed.read_bytes_per_second for speed in speeds),
-            sum(speed.write_bytes_per_second for speed in speeds),
-        )
-
     def jobs(self) -> tuple[JobStatus, ...]:
         return tuple(account.status for account in self.accounts)
 
@@ -100,11 +89,17 @@ class Pool:
         return tuple(self._drive_status(path, drive) for path, drive in self.drives.items())
 
     def status(self, url: str) -> Status:
-        jobs, drives, memory = self.jobs(), self.drive_statuses(), machine.memory()
-        # Jobs in one process each report that whole process.
-        used = sum({(job.pid or job.id): job.device_bytes for job in jobs}.values())
+        jobs, drives = self.jobs(), self.drive_statuses()
+        devices = self.devices.statuses(jobs)
+        # On a machine with GPUs, RAM is a device only while a job computes in it.
+        counted = [
+            d for d in devices if d.id != CPU or len(devices) == 1 or any(j.device == CPU for j in jobs)
+        ]
         tiers = Tiers(
-            device=TierStatus(capacity_bytes=self.device_capacity_bytes, used_bytes=used),
+            device=TierStatus(
+                capacity_bytes=sum(device.capacity_bytes for device in counted),
+                used_bytes=sum(device.used_bytes for device in counted),
+            ),
             host=TierStatus(
                 capacity_bytes=self.host_capacity_bytes, used_bytes=sum(job.host_bytes for job in jobs)
             ),
@@ -113,18 +108,12 @@ class Pool:
                 used_bytes=sum(drive.used_bytes for drive in drives),
             ),
         )
-        cpu = DeviceStatus(
-            id="cpu",
-            capacity_bytes=self.device_capacity_bytes,
-            used_bytes=used,
-            unmanaged_bytes=max(0, memory.total_bytes - memory.available_bytes - used),
-        )
         return Status(
             version=__version__,
             pid=os.getpid(),
             url=url,
             tiers=tiers,
-            devices=(cpu,),
+            devices=devices,
             drives=drives,
             jobs=jobs,
         )
@@ -139,7 +128,9 @@ class Pool:
 
     def _drive_status(self, path: str, drive: Drive) -> DriveStatus:
         uses = [account.drives[path] for account in self.accounts if path in account.drives]
-        reason = next((u.buffered_reason for u in uses if u.buffered_reason), drive.speed.buffered_reason)
+        reason = drive.speed.buffered_reason
+        unused = DriveUse(path, 0, 0, "buffered" if reason else "direct", reason)
+        slowest = min(uses, key=lambda use: get_args(IoPath).index(use.io_path), default=unused)
         return DriveStatus(
             path=path,
             capacity_bytes=drive.capacity_bytes,
@@ -148,6 +139,6 @@ class Pool:
             written_bytes=drive.written_bytes,
             read_bytes_per_second=drive.speed.read_bytes_per_second,
             write_bytes_per_second=drive.speed.write_bytes_per_second,
-            io_path="buffered" if reason else "direct",
-            io_path_reason=reason,
+            io_path=slowest.io_path,
+            io_path_reason=slowest.io_path_reason,
         )

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from tierd import config
+from tierd.gpu import speeds
 from tierd.pool.drives import Drive
 from tierd.pool.pool import Pool
 from tierd.serve import http, listen
@@ -55,6 +56,7 @@ class Daemon:
             server = _HttpServer(options)
             serving = asyncio.create_task(server.serve([web]))
             accepting = asyncio.create_task(self._accept(jobs, pool, url))
+            measuring = asyncio.create_task(self._measure_gpus(pool))
             log.info("Serving %s and %s", url, settings.socket)
             for drive in pool.drive_statuses():
                 figures = drive.capacity_bytes, drive.read_bytes_per_second, drive.write_bytes_per_second
@@ -62,11 +64,18 @@ class Daemon:
 
             await self._tick_until(stop, drives)
             server.should_exit = True
-            for task in (accepting, *self._peers):
+            for task in (accepting, measuring, *self._peers):
                 task.cancel()
-            await asyncio.gather(serving, accepting, *self._peers, return_exceptions=True)
+            await asyncio.gather(serving, accepting, measuring, *self._peers, return_exceptions=True)
             for opened in drives:
                 await opened.save()
+
+    async def _measure_gpus(self, pool: Pool) -> None:
+        """Not for the job that has started this daemon: the child would take memory that it counts on."""
+        if pool.devices.has_gpus and not self._settings.transient:
+            async with contextlib.aclosing(speeds.measure(pool.drives)) as measured:
+                async for found in measured:
+                    pool.devices.note(found)
 
     async def _tick_until(self, stop: asyncio.Event, drives: list[Drive]) -> None:
         self._exit_at = time.monotonic() + _FIRST_JOB_SECONDS

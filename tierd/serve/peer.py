@@ -50,9 +50,9 @@ class Peer:
             case protocol.StatusRequest():
                 await self._send(protocol.StatusReply(pool.status(self._url)))
             case protocol.Hello() if account is None:
-                self._account = pool.admit(request, *self._identity())
+                self._account, welcome = pool.admit(request, *self._identity())
                 log.info("Job %r joined.", request.name)
-                await self._send(protocol.Welcome(self._account.status, pool.drive_statuses()))
+                await self._send(welcome)
             case protocol.LeaseRequest() if account:
                 lease = protocol.Lease(pool.grant(account, request.place, request.nbytes))
                 await self._send(lease, pool.open_lease(request.place) if request.wants_file else None)
@@ -60,7 +60,12 @@ class Peer:
                 pool.note(account, request)
                 await self._send(protocol.Noted())
             case protocol.PlanRequest() if account:
-                plan = await asyncio.to_thread(plan_swaps, request.trace, request.memory_bytes, pool.link())
+                plan = await asyncio.to_thread(
+                    plan_swaps,
+                    request.trace,
+                    request.memory_bytes,
+                    request.links[0] if request.links else None,
+                )
                 await self._send(protocol.Planned(plan))
             case _:
                 raise DaemonError(f"A {request.type} message is out of place. A job says hello first, once.")

@@ -4,18 +4,19 @@ Fresh memory must be faulted in and zeroed, which costs more than the read that 
 free in the budget, so whoever is about to use that room for anything else sheds them first.
 """
 
+from collections.abc import Callable
+
 from torch import UntypedStorage
 
 from tierd_client import private
-from tierd_client.devices.base import Device
 
 
 class Spares:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, release: Callable[[UntypedStorage], None]) -> None:
         self.nbytes = 0
         self.wanted = False
         """Only while a plan says how much room the step needs."""
-        self._device = device
+        self._release = release
         self._kept: dict[tuple[int, int], list[UntypedStorage]] = {}
         """By size and shift, with the shape that was given longest ago first."""
 
@@ -25,7 +26,7 @@ class Spares:
             self._kept[shape] = [*self._kept.pop(shape, ()), storage]
             self.nbytes += storage.nbytes()
         else:
-            self._device.release(storage)
+            self._release(storage)
 
     def take(self, nbytes: int, shift: int) -> UntypedStorage | None:
         alike = self._kept.get((nbytes, shift))
@@ -41,4 +42,4 @@ class Spares:
         while self.nbytes > kept_bytes and self._kept:
             storage = self.take(*next(iter(self._kept)))
             assert storage is not None
-            self._device.release(storage)
+            self._release(storage)

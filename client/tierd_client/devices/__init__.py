@@ -3,11 +3,21 @@
 import torch
 
 from tierd.errors import SettingError
+from tierd_client import private
+from tierd_client.devices import cuda
 from tierd_client.devices.base import Device
 from tierd_client.devices.cpu import CpuDevice
 
 
+def resolve(device: torch.device) -> torch.device:
+    """`device` as its tensors name it. Raises if no job can run there."""
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type == "cuda":
+        return cuda.resolve(device)
+    raise SettingError(f"tierd runs jobs on the CPU and on CUDA devices, not on {str(device)!r}.")
+
+
 def open_device(device: torch.device) -> Device:
-    if device.type != "cpu":
-        raise SettingError(f"This release of tierd runs jobs on the CPU only, not on {str(device)!r}.")
-    return CpuDevice()
+    private.check(device.type)
+    return CpuDevice() if device.type == "cpu" else cuda.CudaDevice(device)

@@ -1,50 +1,93 @@
 """The interface of a device."""
 
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
+
+
+class Direction(Enum):
+    OUT = "out"
+    """From the device to the host."""
+    IN = "in"
+
+
+class Range(NamedTuple):
+    device_address: int
+    host_address: int
+    nbytes: int
 
 
 class Event(Protocol):
-    """A point in a stream's work."""
+    """A point in a stream's work. Any thread may use it."""
+
+    def is_reached(self) -> bool: ...
 
     def synchronize(self) -> None:
-        """Block the calling thread, which may be any, until the point is reached."""
+        """Block the calling thread until the point is reached."""
 
-    def seconds_since(self, earlier: "Event") -> float: ...
+    def seconds_since(self, earlier: "Event") -> float:
+        """Blocks until both are reached."""
+
+
+class Streams(Protocol):
+    """One copy stream for each direction."""
+
+    def copy(self, direction: Direction, ranges: Sequence[Range], after: Event | None) -> Event:
+        """The memory on both sides must live until the returned event."""
 
 
 class Device(Protocol):
     id: str
+    name: str
     torch_device: torch.device
+    is_host: bool
+    """Its memory is RAM, and its work is over when a call returns. On a GPU, Python runs ahead."""
 
-    def allocate(self, nbytes: int, shift: int = 0) -> UntypedStorage:
-        """Memory whose address is `shift` bytes past a multiple of 64."""
+    def allocate(self, nbytes: int) -> UntypedStorage: ...
 
-    def exchange(self, storage: UntypedStorage, other: UntypedStorage) -> None:
-        """Swap the memory behind two storages. Every tensor on them stays valid."""
+    def new_streams(self) -> Streams: ...
 
-    def release(self, storage: UntypedStorage) -> None:
-        """Free the memory of a storage that no tensor uses."""
+    def note_stream(self) -> Hashable:
+        """Count the current stream among those that compute, and name it."""
 
     def record(self) -> Event:
-        """The point that the compute stream has been given work up to."""
-
-    def copy(self, target: Tensor, source: Tensor, after: Event) -> Event:
-        """Copy on a side stream. Both tensors must live until the returned event."""
+        """The point that the compute streams have been given work up to."""
 
     def wait(self, event: Event) -> None:
-        """Have later work on the compute stream wait for `event`."""
+        """Have later work on the compute streams wait for `event`."""
 
-    def used_bytes(self) -> int:
+    def save_random(self) -> Callable[[], bool]:
+        """The call that puts the random state back as it is now, and says whether it had changed."""
+
+    def capacity(self) -> tuple[int, int]:
+        """The bytes that are free, whoever uses the rest, and all of them."""
+
+    def held_bytes(self) -> int:
         """What the limit applies to."""
 
+    def used_bytes(self) -> int:
+        """The part of `held_bytes` that new tensors cannot have."""
+
+    def freed_bytes(self) -> int:
+        """A running total, or 0 where only sampling shows an op's scratch space."""
+
     def peak_bytes(self) -> int:
-        """The most that `used_bytes` has been since the device was opened."""
+        """The most that `held_bytes` has been since the device was opened."""
+
+    def margin_bytes(self, limit_bytes: int) -> int:
+        """How far to stay below a limit, for kernels' scratch space and the allocator's waste."""
+
+    def keep_within(self, limit_bytes: int | None) -> None:
+        """Where the allocator can enforce a limit, have it do so. None lifts it."""
+
+    def flushes(self) -> int:
+        """How often the allocator has had to stop the device to keep that limit."""
 
     def reclaim(self) -> None:
         """Give back memory that holds nothing, or only a copy of a file."""
 
     def set_frugal(self, frugal: bool) -> None:
-        """Whether freed memory must leave `used_bytes` at once, even if that costs time."""
+        """Whether freed memory must be fit for any other use at once, even if that costs time."""

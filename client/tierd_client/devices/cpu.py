@@ -1,23 +1,28 @@
 """The CPU as a device: its memory is the process's resident set, and its streams are the caller."""
 
+import ctypes
 import mmap
 import time
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
-from tierd import libc
+from tierd import libc, machine
 from tierd.sizes import MIB
 from tierd_client import private
-from tierd_client.devices import pages
-from tierd_client.devices.base import Event
+from tierd_client.devices import generators, pages
+from tierd_client.devices.base import Direction, Event, Range, Streams
 from tierd_client.devices.heap import Heap
 
 
 @dataclass(frozen=True, slots=True)
 class CpuEvent:
     seconds: float
+
+    def is_reached(self) -> bool:
+        return True
 
     def synchronize(self) -> None:
         """Work on the CPU is over by the time that it is recorded."""
@@ -27,8 +32,16 @@ class CpuEvent:
         return self.seconds - earlier.seconds
 
 
+class CpuStreams:
+    def copy(self, direction: Direction, ranges: Sequence[Range], after: Event | None) -> Event:
+        for *ends, nbytes in ranges:
+            target, source = ends if direction is Direction.IN else reversed(ends)
+            ctypes.memmove(target, source, nbytes)
+        return CpuEvent(time.perf_counter())
+
+
 class CpuDevice:
-    id = "cpu"
+    id, name, is_host = "cpu", "CPU", True
     torch_device = torch.device("cpu")
 
     def __init__(self) -> None:
@@ -37,30 +50,43 @@ class CpuDevice:
         self._heap = Heap()
 
     def allocate(self, nbytes: int, shift: int = 0) -> UntypedStorage:
+        """Memory whose address is `shift` bytes past a multiple of 64."""
         storage = UntypedStorage(nbytes + shift, device="cpu")
         # Huge pages save faults. In the heap the advice would outlast the block, and bloat its successors.
         if nbytes >= 4 * MIB and storage.data_ptr() > libc.heap_end():
             libc.advise(storage.data_ptr(), nbytes, mmap.MADV_HUGEPAGE)
         return storage[shift:] if shift else storage
 
-    def exchange(self, storage: UntypedStorage, other: UntypedStorage) -> None:
-        private.swap_memory(storage, other)
-
     def release(self, storage: UntypedStorage) -> None:
+        """Free the memory of a storage that no tensor uses."""
         if storage.resizable():  # glibc would keep the pages of a block that came from its heap.
             libc.advise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
         private.swap_memory(storage, UntypedStorage(0, device="cpu"))
 
+    def new_streams(self) -> Streams:
+        return CpuStreams()
+
+    def note_stream(self) -> Hashable:
+        return None
+
     def record(self) -> Event:
         return CpuEvent(time.perf_counter())
 
-    def copy(self, target: Tensor, source: Tensor, after: Event) -> Event:
-        after.synchronize()
-        target.copy_(source)
-        return self.record()
-
     def wait(self, event: Event) -> None:
         event.synchronize()
+
+    def save_random(self) -> Callable[[], bool]:
+        return generators.save(torch.default_generator)
+
+    def capacity(self) -> tuple[int, int]:
+        memory = machine.memory()
+        return memory.available_bytes, memory.total_bytes
+
+    def held_bytes(self) -> int:
+        return self.used_bytes()
+
+    def freed_bytes(self) -> int:
+        return 0
 
     def used_bytes(self) -> int:
         used = pages.resident_bytes()[0]
@@ -74,6 +100,15 @@ class CpuDevice:
         self._earlier_peak = min(self._earlier_peak, mark)
         self._seen_peak = max(self.used_bytes(), self._seen_peak, mark if mark > self._earlier_peak else 0)
         return self._seen_peak
+
+    def margin_bytes(self, limit_bytes: int) -> int:
+        return 16 * MIB + limit_bytes // 100
+
+    def keep_within(self, limit_bytes: int | None) -> None:
+        """Nothing can stop a process's resident set from growing, short of killing it."""
+
+    def flushes(self) -> int:
+        return 0
 
     def reclaim(self) -> None:
         self._heap.trim()

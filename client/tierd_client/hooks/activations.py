@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tierd_client import private
+from tierd_client.backing import leftovers
 from tierd_client.runtime import Runtime
 from tierd_client.units import LEAST_BYTES, PACK_BYTES, SMALL_BYTES, Kind, Member, State, Unit, member_for
 
@@ -54,7 +55,11 @@ class Activations:
                 return saved
             saved.member, saved.site = member, scope.name or "the model"
             member.handles.add(weakref.ref(saved, member.handles.discard))
-            runtime.use(saved.key, member.unit, nbytes)
+            runtime.residency.is_mid_op = True
+            try:
+                runtime.use(saved.key, member.unit, nbytes)
+            finally:
+                runtime.residency.is_mid_op = False
             return saved
 
     def unpack(self, saved: Saved) -> Tensor:
@@ -67,6 +72,7 @@ class Activations:
             )
         self.loaded_any = True
         if member is None or not runtime.active:
+            leftovers.restore(tensor)
             return tensor
         with runtime.shield:
             if member.unit.kind is not Kind.ACTIVATION or member.visible:
@@ -92,7 +98,18 @@ class Activations:
         if nbytes < SMALL_BYTES:
             self._pack = unit
         member = runtime.roster.add(storage, f"an activation of {site}", unit)
-        if torch.is_autocast_enabled(storage.device.type) and private.is_cast_of_leaf(base):
-            # Autocast's cache keeps this copy of a weight, and clearing the cache would change bits.
-            member.visible, member.resting_aliases = True, 1
+        if (
+            torch.is_autocast_enabled(storage.device.type)
+            and (leaf := private.leaf_before_cast(base)) is not None
+        ):
+            self._note_cast(member, base, leaf)
         return member
+
+    def _note_cast(self, member: Member, cast: Tensor, leaf: Tensor) -> None:
+        """Autocast's cache keeps this copy of a weight, and clearing the cache would change bits."""
+        if not member.is_on_gpu:
+            member.visible, member.resting_aliases = True, 1
+        elif (weight := self._runtime.member(leaf)) and any(owner is leaf for owner in weight.live_owners()):
+            member.visible, member.cast_of = True, weight
+            member.add_view(cast)
+            weight.casts = [*weight.cached_casts(), member]

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from tierd_client import adoption, private
 from tierd_client.hooks.patches import Patch
-from tierd_client.hooks.state import ModelState, size_of
+from tierd_client.hooks.state import ModelState, own_state, size_of
 from tierd_client.runtime import Runtime
 from tierd_client.units import SMALL_BYTES, Kind, Unit
 
@@ -48,8 +48,12 @@ class _MappedLoads:
         runtime = self._runtime
         if not runtime.active:
             return
+        tensors = [found for ref in self._tensors if (found := ref()) is not None]
+        if not runtime.device.is_host:
+            self._copy_into_host_memory(tensors)
+            return
         with runtime.shield, private.unguarded():
-            for tensor in (found for ref in self._tensors if (found := ref()) is not None):
+            for tensor in tensors:
                 if (storage := adoption.can_adopt(runtime, tensor, SMALL_BYTES)) is not None:
                     adoption.adopt(
                         runtime, tensor, storage, "a loaded tensor", Unit(None, Kind.OTHER, automatic=True)
@@ -57,6 +61,18 @@ class _MappedLoads:
             for storage in (ref() for ref in self._storages):
                 if storage is not None and storage.nbytes() and not runtime.roster.find(storage):
                     adoption.copy_out(runtime, storage)
+
+    def _copy_into_host_memory(self, tensors: list[Tensor]) -> None:
+        """RAM is not under a GPU job's limit."""
+        clones: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
+        for tensor in tensors:
+            if tensor.is_cpu and (storage := private.plain_storage(tensor)) is not None:
+                _, clone = clones.get(id(storage)) or clones.setdefault(
+                    id(storage), (storage, storage.clone())
+                )
+                tensor.data = tensor.new_empty(0).set_(
+                    clone, tensor.storage_offset(), tensor.shape, tensor.stride()
+                )
 
 
 @contextlib.contextmanager
@@ -73,11 +89,18 @@ def building(runtime: Runtime, state: ModelState) -> Iterator[None]:
                 runtime.roster.touch(unit)
                 runtime.pacer.make_room(0, 0, None)
 
+    def converting(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = original(module, *args, **kwargs)
+        for name, tensor in own_state(module):
+            registered(module, name, tensor)
+        return result
+
     loads = _MappedLoads(runtime)
     with contextlib.ExitStack() as undo:
         undo.enter_context(runtime.pacer.watching())
         undo.callback(loads.leave_files)
         undo.enter_context(Patch(torch, "load", loads.load))
+        undo.enter_context(Patch(*private.CONVERTING, converting))
         undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(registered))
         undo.enter_context(nn.modules.module.register_module_buffer_registration_hook(registered))
         if _ONE_AT_A_TIME not in os.environ:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tierd.sizes import MIB
-from tierd_client import private
+from tierd_client import guard, private
 from tierd_client.hooks.patches import Patch
 from tierd_client.hooks.state import ModelState
 from tierd_client.hooks.stepping import MASTER
@@ -21,7 +21,7 @@ _READING_ROOM_BYTES = 128 * MIB
 
 
 def _make_reading_room(runtime: Runtime) -> None:
-    if runtime.active and any(unit.away_bytes for unit in runtime.roster.units):
+    if runtime.active and runtime.device.is_host and any(unit.away_bytes for unit in runtime.roster.units):
         with runtime.shield:
             runtime.budget.make_room(_READING_ROOM_BYTES)
 
@@ -34,6 +34,7 @@ def _state_dict(original: Callable[..., Any], module: torch.nn.Module, *args: An
         for entry in result.values():
             if isinstance(entry, Tensor) and (member := member_of(entry)):
                 member.add_view(entry)
+                guard.dress(member)
                 keepers.add(member.keeper)
         for keeper in keepers:
             if isinstance(keeper, Runtime):
@@ -57,16 +58,19 @@ class OptimizerCheckpoints:
         undo.enter_context(optimizer.register_load_state_dict_post_hook(self._after_load))
 
     def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """Keep fp32 masters and their state from being cast to the parameters' 16 bits."""
+        """Torch would move all of it to a GPU at once, and cast fp32 masters to the parameters' 16 bits."""
         self._masters = {}
-        if not self._runtime.options.master_weights:
-            return saved
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         rest = dict(saved["state"])
         for number, parameter in zip(numbers, parameters, strict=False):  # Torch reports a mismatch.
-            if MASTER in rest.get(number, ()):
-                self._masters[parameter] = dict(rest.pop(number))
+            if not isinstance(entries := rest.get(number), dict):
+                continue
+            has_master = self._runtime.options.master_weights and MASTER in entries
+            cast = parameter.is_floating_point() and not has_master
+            rest[number] = self._state.bring_state(parameter, entries, parameter.dtype if cast else None)
+            if has_master:
+                self._masters[parameter] = rest.pop(number)
         return {**saved, "state": rest}
 
     def _after_load(self, optimizer: Optimizer) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tierd_client import private
+from tierd_client import guard, private
+from tierd_client.devices.base import Device
 from tierd_client.hooks.patches import Patch
-from tierd_client.units import member_of
+from tierd_client.units import member_of, tensors_in
 
 
 def _export(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -21,10 +22,29 @@ def _export(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: 
         return original(tensor, *args, **kwargs)
 
     def export() -> Any:
-        private.forbid_resizing(tensor.untyped_storage())
+        if not member.is_on_gpu:  # There, the export's own alias keeps it in place.
+            private.forbid_resizing(tensor.untyped_storage())
         return original(tensor, *args, **kwargs)
 
     return member.keeper.run_with([tensor], export)
 
 
-PATCHES = (Patch(Tensor, "numpy", _export), Patch(Tensor, "__dlpack__", _export))
+def _read(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return original(*args, **kwargs)
+    return guard.fetching(tensors_in((*args, *kwargs.values())), lambda: original(*args, **kwargs))
+
+
+_EXPORTS = (Patch(Tensor, "numpy", _export), Patch(Tensor, "__dlpack__", _export))
+_READS = (
+    *(Patch(torch, name, _read) for name in ("tensor", "as_tensor", "asarray")),
+    Patch(Tensor, "set_", _read),
+)
+"""These pass the guard. Where torch cannot make them raise, they would read a GPU's freed memory."""
+
+
+def patches(device: Device) -> tuple[Patch, ...]:
+    if device.is_host or private.can_forbid_access():
+        return _EXPORTS
+    private.remember_constructors()
+    return *_EXPORTS, *_READS

@@ -17,6 +17,11 @@ class Gradients:
         self.produced_any = False
         """In this step."""
         self._runtime, self._state = runtime, state
+        self._accumulating: Tensor | None = None
+        """An alias, which keeps a GPU's gradient in place until autograd has added to it."""
+
+    def new_step(self) -> None:
+        self.produced_any, self._accumulating = False, None
 
     def hook(self, tracked: Tracked, parameter: Tensor) -> None:
         """Cheap to call again, which is how a parameter that is unfrozen later gets its hooks."""
@@ -32,10 +37,12 @@ class Gradients:
             with runtime.shield, private.unguarded():
                 if unit := self._state.adopt_gradient(tracked, parameter):
                     runtime.use(runtime.pacer.key_for(("accumulate", tracked.number)), unit)
+                    if parameter.grad is not None and not runtime.device.is_host:
+                        self._accumulating = parameter.grad.detach()
 
     def _after(self, tracked: Tracked, parameter: Tensor) -> None:
         runtime = self._runtime
-        self.produced_any = True
+        self.produced_any, self._accumulating = True, None
         if not runtime.active or self.consume(tracked, parameter):
             return
         with runtime.shield, private.unguarded():

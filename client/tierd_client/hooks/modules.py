@@ -93,6 +93,7 @@ class Modules:
         if (scope := runtime.scopes.top) is not None:
             with runtime.shield:
                 runtime.scopes.leave(module)
+                runtime.pacer.release(scope.units)
                 if scope.units and not torch.is_grad_enabled() and not self._activations.saved_any:
                     torch.clear_autocast_cache()  # It would come to hold a copy of every weight.
 
@@ -115,6 +116,8 @@ class Modules:
                 unit = self._state.adopt(tracked, Kind.PARAMETER, tensor)
                 if unit and unit not in units:
                     units.append(unit)
+                if unit and not self._runtime.device.is_host:
+                    units += [other for other in self._runtime.units_of([tensor]) if other not in units]
         return units
 
 

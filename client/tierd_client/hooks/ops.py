@@ -1,6 +1,7 @@
 """In a watched step, making room before each of torch's ops, and noting which units it uses."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,13 +42,18 @@ def _handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], index: int =
         return op(*args, **kwargs)
     runtime = _runtimes[index]
     creates, written = private.op_effects(op)
-    skip = not runtime.pacer.watched or runtime.shield.is_mine or not (creates or written)
-    if skip or torch.compiler.is_compiling():
+    # Even a view needs its storage to have a size, which on a GPU an away one has not.
+    matters = creates or written or not runtime.device.is_host
+    if not runtime.pacer.watched or runtime.shield.is_mine or not matters or torch.compiler.is_compiling():
         return _handle(op, args, kwargs, index + 1)
 
     with runtime.shield, private.unguarded():
         tensors = tensors_in((*args, *kwargs.values()))
-        scope = runtime.inner_scope([u for u in runtime.units_of(tensors) if u.kind is not Kind.ACTIVATION])
+        members = filter(None, map(runtime.member, tensors))
+        units = {m.unit: None for m in members if m.unit.kind is not Kind.ACTIVATION or m.cast_of}
+        if not (creates or written):
+            units = {unit: None for unit in units if unit.away_bytes}
+        scope = runtime.inner_scope(list(units))
         pacer, recorder = runtime.pacer, runtime.pacer.recorder
         if any(u.state is not State.RESIDENT or (recorder and u not in recorder.in_use) for u in scope.units):
             runtime.enter(scope, None)
@@ -58,16 +64,40 @@ def _handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], index: int =
             targets = tensors_in([args[position] for position in written if position < len(args)])
             for unit in runtime.units_of(targets):
                 pacer.wrote(unit)
-            if not tensors or tensors[0].device == runtime.device.torch_device:
+            if (creates or written) and _runs_on(runtime.device.torch_device, tensors, kwargs):
                 nbytes = estimate.result_bytes(op, args, kwargs, tensors) if creates else 0
                 spare = 0 if pacer.is_vouched_for else _scratch_bytes(op, nbytes, tensors, targets)
                 pacer.make_room(nbytes or 0, spare, scope.name)
-        result = _handle(op, args, kwargs, index + 1)
+        freed_bytes = runtime.device.freed_bytes() if recorder else 0
+        call = functools.partial(_handle, op, args, kwargs, index + 1)
+        result = call() if written or runtime.device.is_host else _persist(runtime, op, call, scope.name)
         if recorder:
-            recorder.sample()
+            recorder.sample(runtime.device.freed_bytes() - freed_bytes)
         return result
     finally:
         runtime.leave(scope)
+
+
+def _runs_on(device: torch.device, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+    if (named := kwargs.get("device")) is not None:
+        return bool(named.type == device.type and named.index in (None, device.index))
+    return any(tensor.device == device for tensor in tensors) if tensors else device.type == "cpu"
+
+
+def _persist(runtime: Runtime, op: Any, call: Callable[[], Any], who: str | None) -> Any:
+    """An op that writes to none of its arguments can run again if it finds no memory."""
+    restore = runtime.device.save_random() if torch.Tag.nondeterministic_seeded in op.tags else lambda: False
+    try:
+        return call()
+    except torch.OutOfMemoryError:
+        pass  # The next attempt raises it again, if nothing helps.
+
+    def again() -> Any:
+        restore()
+        return call()
+
+    with runtime.shield:
+        return runtime.budget.persist(again, who)
 
 
 def _scratch_bytes(op: Any, result_bytes: int | None, tensors: list[Tensor], targets: list[Tensor]) -> int:

@@ -148,7 +148,7 @@ class OptimizerHooks:
         if checked:  # Before anything is fetched or changed.
             runtime.scopes.enter(scope)
             try:
-                needed = new_bytes + sum(unit.away_bytes for unit in scope.units if unit.transfer is None)
+                needed = new_bytes + sum(unit.away_bytes for unit in scope.units if unit.passage is None)
                 name = type(scope.subject).__name__
                 runtime.pacer.make_room(needed, 0, f"{name}, which cannot be stepped in parts,")
             finally:
@@ -174,5 +174,8 @@ class OptimizerHooks:
         key = len(optimizer.param_groups), with_closure, tuple(kwargs)
         if key not in self._traits:
             with self._runtime.shield, private.unguarded():
-                self._traits[key] = traits.find(optimizer, kwargs, with_closure=with_closure)
+                self._runtime.budget.make_room(0)
+                self._traits[key] = traits.find(
+                    optimizer, kwargs, self._runtime.device, with_closure=with_closure
+                )
         return self._traits[key]

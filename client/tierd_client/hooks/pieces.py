@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tierd.sizes import MIB
-from tierd_client import guard, private, ranges
+from tierd_client import private, ranges
 from tierd_client.hooks import stepping
 from tierd_client.hooks.state import ModelState, Tracked
 from tierd_client.runtime import Runtime
@@ -86,7 +86,7 @@ class PieceWise:
             member = runtime.member(whole)
             if member is None or not ranges.is_reachable(member):
                 return whole.detach().view(-1)[piece].clone()
-            target = private.as_bytes(runtime.device.allocate(nbytes))
+            target = private.as_bytes(runtime.budget.persist(lambda: runtime.device.allocate(nbytes), None))
             ranges.read(runtime, member, self._start(whole, piece), target)
             return target.view(whole.dtype)
 
@@ -107,12 +107,7 @@ class PieceWise:
         if not unit.automatic:
             return first_piece.new_empty(shape)
         with runtime.shield:
-            nbytes, name = shape.numel() * first_piece.itemsize, f"{self._tracked.name}'s {key}"
-            storage, member = ranges.create(runtime, nbytes, 64, name, unit)
-            whole = private.as_bytes(storage).view(first_piece.dtype).view(shape).detach()
-            member.add_owner(whole)
-            guard.put_on(whole)
-        return whole
+            return ranges.create(runtime, shape, first_piece.dtype, f"{self._tracked.name}'s {key}", unit)
 
     @staticmethod
     def _start(whole: Tensor, piece: slice) -> int:

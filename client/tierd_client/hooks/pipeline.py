@@ -1,5 +1,6 @@
 """An optimizer's step in parts: one is updated while the next are read and the last are written."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -97,7 +98,10 @@ class Pipeline:
         if self._traits.element_wise and pieces.can_cut(parameter, self._optimizer.state.get(parameter, {})):
             return True
         budget = self._runtime.budget
-        if needed > (room := self._room_bytes + budget.limit_bytes - budget.ceiling_bytes):
+        room = self._room_bytes + budget.limit_bytes - budget.ceiling_bytes
+        if not self._runtime.device.is_host:  # A GPU cannot go over its limit, and would fail halfway.
+            needed += temporaries
+        if needed > room:
             raise LimitError(
                 f"{type(self._optimizer).__name__} cannot update {self._state.track(parameter, '').name} in "
                 f"pieces, and needs {format_size(needed)} at once for it, but only "
@@ -126,7 +130,8 @@ class Pipeline:
             if sum(unit.away_bytes for unit in away) + 4 * current.nbytes > budget.free_bytes():
                 return
             for unit in away:
-                self._runtime.residency.prefetch(unit)
+                with contextlib.suppress(torch.OutOfMemoryError):  # Its own turn will make room.
+                    self._runtime.residency.prefetch(unit)
                 self._runtime.roster.touch(unit)
 
     def _update(self, part: Part) -> None:

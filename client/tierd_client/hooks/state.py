@@ -1,8 +1,10 @@
 """Model state: which units each parameter, its gradient and its optimizer state belong to."""
 
+import functools
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,6 +71,22 @@ class ModelState:
             self.adopt(tracked, Kind.OPTIMIZER, v, f"'s {k}") for k, v in entries if isinstance(v, Tensor)
         ]
         return [unit for unit in units if unit]
+
+    def bring_state(
+        self, parameter: Tensor, entries: dict[Any, Any], dtype: torch.dtype | None
+    ) -> dict[Any, Any]:
+        """A copy of a parameter's optimizer state, whose tensors go to its device one at a time."""
+        runtime, brought = self._runtime, dict(entries)
+        for key, value in entries.items():
+            if isinstance(value, Tensor) and key != "step" and value.device != parameter.device:
+                with runtime.shield, private.unguarded():
+                    runtime.pacer.make_room(size_of(value), size_of(value), None)
+                    move = functools.partial(value.to, parameter.device, dtype)
+                    brought[key] = runtime.budget.persist(move, None)
+                    self.adopt(
+                        self.track(parameter, "a parameter"), Kind.OPTIMIZER, brought[key], f"'s {key}"
+                    )
+        return brought
 
     def forget_dead(self) -> None:
         self.tracked = {key: tracked for key, tracked in self.tracked.items() if tracked.ref() is not None}

@@ -43,7 +43,7 @@ class Training:
         undo.callback(self.state.remove_hooks)
         undo.callback(runtime.scopes.close_from, 0)
         undo.callback(shield.defer_interrupts, False)
-        for patch in (checkpoints.STATE_DICT, *exports.PATCHES):
+        for patch in (checkpoints.STATE_DICT, *exports.patches(runtime.device)):
             undo.enter_context(patch)
         undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self.modules.enter))
         undo.enter_context(
@@ -66,6 +66,7 @@ class Training:
                 self._optimizers.append(hooks)
             runtime.budget.make_room(0)
             runtime.budget.require(0, "The job")
+            runtime.device.reclaim()
 
     def optimizers(self) -> list[Optimizer]:
         return [optimizer for hooks in self._optimizers if (optimizer := hooks.ref())]
@@ -96,7 +97,7 @@ class Training:
         runtime = self._runtime
         runtime.pacer.end()
         self._activations.new_step()
-        self._gradients.produced_any = False
+        self._gradients.new_step()
         self._stepped.clear()
         self._called.clear()
         self.steps += counts

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tierd_client import private
+from tierd_client.devices.base import Device
 from tierd_client.hooks import stepping
 from tierd_client.hooks.stepping import Stepper
 from tierd_client.units import tensors_in
@@ -32,14 +33,20 @@ class Traits:
     """Bytes of state for each byte of parameter."""
 
 
-def find(optimizer: Optimizer, kwargs: dict[str, Any], *, with_closure: bool) -> Traits:
+def find(optimizer: Optimizer, kwargs: dict[str, Any], device: Device, *, with_closure: bool) -> Traits:
     def attempt(how: Callable[["_Trial"], None]) -> "_Trial | None":
+        restore_random = device.save_random()
         try:
-            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"):
                 trial = _Trial(optimizer, kwargs, with_closure)
                 trial.run(how)
+            trial.drew_random = restore_random()
+        except torch.OutOfMemoryError:  # Which says nothing about the optimizer.
+            raise
         except Exception:  # Whatever it cannot do on the copy, it is not asked to do for real.
             return None
+        finally:
+            restore_random()
         return trial
 
     whole = attempt(_Trial.whole)
@@ -71,11 +78,13 @@ class _Trial:
         memo: dict[int, Any] = {id(optimizer): twin}
         for tensor in private.tensors_within([v for name, v in vars(optimizer).items() if name != "state"]):
             if tensor.numel() > _PIECE or isinstance(tensor, torch.nn.Parameter):
-                memo[id(tensor)] = self._tiny(tensor.dim(), tensor.dtype, 0)
+                memo[id(tensor)] = self._tiny(tensor.dim(), tensor.dtype, tensor.device, 0)
         groups = []
         for group in optimizer.param_groups:
-            kinds = dict.fromkeys((p.dim(), p.dtype) for p in group["params"] if _can_learn(p.dtype))
-            tiny = [self._tiny(dim, dtype, which) for dim, dtype in kinds for which in range(2)]
+            kinds = dict.fromkeys(
+                (p.dim(), p.dtype, p.device) for p in group["params"] if _can_learn(p.dtype)
+            )
+            tiny = [self._tiny(*kind, which) for kind in kinds for which in range(2)]
             memo[id(group["params"])] = tiny
             groups.append(
                 {**copy.deepcopy({k: v for k, v in group.items() if k != "params"}), "params": tiny}
@@ -90,20 +99,20 @@ class _Trial:
                 setattr(twin, name, copy.deepcopy(value, memo))
         self.all = [parameter for group in groups for parameter in group["params"]]
 
-    def _tiny(self, dim: int, dtype: torch.dtype, which: int) -> Tensor:
+    def _tiny(self, dim: int, dtype: torch.dtype, device: torch.device, which: int) -> Tensor:
         shape = (*[2] * (dim - 1), _PIECE * (2 + which))[-dim:] if dim else ()
-        return torch.nn.Parameter(self._random(shape, dtype), requires_grad=_can_learn(dtype))
+        return torch.nn.Parameter(self._random(shape, dtype, device), requires_grad=_can_learn(dtype))
 
-    def _random(self, shape: Any, dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device="cpu").to(dtype)
+    def _random(self, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device="cpu").to(device, dtype)
 
     def run(self, how: Callable[["_Trial"], None]) -> None:
-        before = torch.get_rng_state()
         for scale in _GRADIENT_SCALES:
             for index, parameter in enumerate(self.all, start=1):
-                parameter.grad = self._random(parameter.shape, parameter.dtype) * (scale * index)
+                parameter.grad = self._random(parameter.shape, parameter.dtype, parameter.device) * (
+                    scale * index
+                )
             how(self)
-        self.drew_random = not torch.equal(before, torch.get_rng_state())
 
     def _closure(self) -> Tensor:
         self.closure_calls += 1

@@ -3,7 +3,8 @@
 import os
 
 from tierd.drive.file import DriveFile
-from tierd_client.devices.pages import Region
+from tierd_client.devices.pages import PrivateWindow, Region
+from tierd_client.movers.homes import Home
 
 
 class Source(DriveFile):
@@ -31,3 +32,24 @@ class Source(DriveFile):
 
     def has_changed(self) -> bool:
         return self._stat() != self._stamp
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._opened: dict[tuple[str, int], Source | None] = {}
+
+    def home(self, region: Region, address: int, nbytes: int) -> tuple[Home, int] | None:
+        """The home that memory already has, if it is an unchanged mapping of a safetensors file."""
+        key = region.path, region.inode
+        if (source := self._opened.get(key)) is None or source.has_changed():
+            if source:
+                self._opened[region.path, -source.fd] = source  # Earlier tensors may still name it.
+            source = self._opened[key] = Source.open(region)
+        window = PrivateWindow(address, nbytes)
+        if source is None or address + nbytes > region.stop or window.was_written():
+            return None
+        return Home(source, None, window=window), region.offset + address - region.start
+
+    def close(self) -> None:
+        for source in filter(None, self._opened.values()):
+            source.close()

@@ -2,8 +2,10 @@
 
 import contextlib
 import heapq
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
+
+import torch
 
 from tierd.errors import DriveError
 from tierd_client.budget import Budget
@@ -17,8 +19,12 @@ _RETURN_OPS = 4
 
 
 class Follower:
-    def __init__(self, script: Script, roster: Roster, residency: Residency, budget: Budget) -> None:
+    def __init__(
+        self, script: Script, roster: Roster, residency: Residency, budget: Budget, *, runs_ahead: bool
+    ) -> None:
         self.script = script
+        self._runs_ahead = runs_ahead
+        self._due_out: deque[Hashable] = deque()
         self.position = -1
         self.seen = 0
         """Of the ops that every step should see."""
@@ -58,6 +64,8 @@ class Follower:
         for passed in range(min(self.position, position - 1), position):
             for order in script.evict_after.get(passed, ()):
                 self._to_evict[order.unit_key] = order.next_use
+            if self._runs_ahead:
+                self._due_out += script.gone_before.get(passed + 1, ())
             for order in (*script.fetch_at.get(passed + 1, ()), *self._to_fetch_later.pop(passed + 1, ())):
                 self._to_evict.pop(order.unit_key, None)
                 heapq.heappush(self._to_fetch, order)
@@ -68,6 +76,7 @@ class Follower:
         for key, next_use in list(self._to_evict.items()):
             unit = self._roster.by_key.get(key)
             if unit is not None and unit.automatic and next_use > self.position:
+                unit.tier = self.script.tiers.get(key)
                 with contextlib.suppress(DriveError):
                     self._residency.evict(unit)
                     if unit.holds or unit.away_bytes + sum(m.nbytes for m in unit.moving) < unit.nbytes:
@@ -80,10 +89,24 @@ class Follower:
             next_use, key = self._to_fetch[0].next_use, self._to_fetch[0].unit_key
             unit = self._roster.by_key.get(key)
             if unit is not None and next_use > self.position and unit.state in (State.AWAY, State.LEAVING):
-                if unit.away_bytes + self.growth_bytes > self._budget.free_bytes():
+                if not self._has_room_for(unit):
                     return
-                self._residency.prefetch(unit)
+                try:
+                    self._residency.prefetch(unit)
+                except torch.OutOfMemoryError:  # The room is there, but not in one piece.
+                    heapq.heappop(self._to_fetch)
+                    return
             heapq.heappop(self._to_fetch)
+
+    def _has_room_for(self, unit: Unit) -> bool:
+        """Ahead of a GPU, evictions that the plan counts on are still queued, and waiting is free."""
+        while unit.away_bytes + self.growth_bytes > self._budget.free_bytes():
+            if not self._due_out:
+                return False
+            due = self._roster.by_key.get(self._due_out.popleft())
+            if due is not None and due is not unit:
+                self._residency.finish_leaving(due)
+        return True
 
     def rank(self, unit: Unit) -> int:
         return -self._next_use(unit)

@@ -4,20 +4,25 @@ A step is *watched* when no plan vouches for it: room is then made before each o
 """
 
 import contextlib
+import functools
 import math
-import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from tierd import protocol
 from tierd.plan.trace import Plan
 from tierd.sizes import MIB
+from tierd_client import copies
 from tierd_client.budget import Budget, rank_without_plan
 from tierd_client.devices.base import Device
 from tierd_client.link import Link
+from tierd_client.movers.homes import HOST
+from tierd_client.movers.mover import Mover
 from tierd_client.residency import Residency
 from tierd_client.roster import Roster
 from tierd_client.steps.follower import Follower
 from tierd_client.steps.recorder import Recorder
 from tierd_client.steps.routine import Routine
+from tierd_client.stopwatch import Stopwatch
 from tierd_client.units import State, Unit
 
 _MOST_ROUTINES = 32
@@ -30,7 +35,7 @@ _SCRATCH_BYTES = 32 * MIB
 
 class Pacer:
     def __init__(
-        self, device: Device, roster: Roster, residency: Residency, budget: Budget, link: Link
+        self, device: Device, roster: Roster, residency: Residency, budget: Budget, mover: Mover, link: Link
     ) -> None:
         self.signature: Hashable = None
         """What kind of step the next one is, if it starts now."""
@@ -39,17 +44,17 @@ class Pacer:
         self.recorder: Recorder | None = None
         self.follower: Follower | None = None
         self.plan: Plan | None = None
-        self.step_seconds: float | None = None
+        self.steps = Stopwatch()
         self.on_watched: Callable[[], None] = lambda: None
         self.on_planned: Callable[[Plan], None] = lambda plan: None
         self._parts = device, roster, residency, budget
         self._device, self._roster, self._residency, self._budget = self._parts
-        self._link = link
+        self._mover, self._link = mover, link
         self._routines: dict[Hashable, Routine] = {}
         self._routine = Routine()
         self._counts: dict[Hashable, int] = {}
-        self._ops = self._forced_at_start = 0
-        self._started = 0.0
+        self._ops = self._forced_at_start = self._flushes_at_start = 0
+        self._started = device.record()
         self._off_plan = False
         self._is_first = True
 
@@ -70,6 +75,7 @@ class Pacer:
         If they do not fit, the error names `who`; without `who`, the limit gives way.
         """
         follower, recorder, residency = self.follower, self.recorder, self._residency
+        self._device.note_stream()
         if recorder:
             recorder.close_op()
         residency.collect()
@@ -88,6 +94,8 @@ class Pacer:
             self._roster.touch(unit)
             if unit.state is State.LEAVING:
                 residency.turn_back(unit)
+            if unit.armed:
+                residency.arm(unit, False)
             if unit.state is State.AWAY:
                 missing += unit.away_bytes
         if self.is_vouched_for:
@@ -98,7 +106,7 @@ class Pacer:
             if who:
                 self._budget.require(missing, who)
             for unit in units:
-                residency.prefetch(unit)
+                self._budget.persist(functools.partial(residency.prefetch, unit), who)
         self._prefetch(growth)
         if any(unit.state is not State.RESIDENT for unit in units):
             for unit in units:
@@ -106,6 +114,13 @@ class Pacer:
             self._prefetch(growth)  # Writes that finished meanwhile have made room.
         if recorder:
             recorder.open_op(key, size, units)
+
+    def release(self, units: Sequence[Unit]) -> None:
+        """A module that held `units` has returned. See Note [Ops in flight]."""
+        if not self._device.is_host:
+            for unit in units:
+                if not unit.holds and self.follower and unit.key in self.follower.script.tiers:
+                    self._residency.arm(unit, True)
 
     def _prefetch(self, growth_bytes: int) -> None:
         if self.follower:
@@ -149,14 +164,12 @@ class Pacer:
         if self.recorder and self.recorder.ops:
             recording = self.recorder.finish()
             provisional = self._is_first or recording.state_was_born
-            routine.request_plan(
-                self._link,
-                recording,
-                max(0, budget.ceiling_bytes - _PLAN_SLACK_BYTES),
-                provisional=provisional,
-            )
+            memory_bytes = max(0, budget.ceiling_bytes - _PLAN_SLACK_BYTES)
+            request = protocol.PlanRequest(recording.trace, memory_bytes, self._mover.links())
+            routine.request_plan(self._link, recording, request, provisional=provisional)
         elif follower and (
             self._off_plan
+            or (self._device.flushes() > self._flushes_at_start and budget.widen_margin())
             or follower.seen < 0.9 * len(follower.script.position_of)
             or budget.forced_bytes - self._forced_at_start > budget.limit_bytes // 20
         ):
@@ -169,12 +182,13 @@ class Pacer:
         self.recorder = self.follower = self._roster.on_removed = budget.on_forced = None
         budget.rank = rank_without_plan
         self.is_open = self._is_first = False
-        self.step_seconds = time.perf_counter() - self._started
+        self.steps.add(self._started, self._device.record())
 
     def take_plan(self) -> None:
         routine = self._routine
         if routine.take_plan() and routine.script:
-            self.plan = routine.script.plan
+            self.plan, tiers = routine.script.plan, routine.script.tiers
+            copies.free_host_copies(unit for unit in self._roster.units if tiers.get(unit.key) != HOST)
             if not routine.provisional:
                 self.on_planned(self.plan)
 
@@ -191,11 +205,18 @@ class Pacer:
         for member in [m for unit in self._roster.units for m in unit.members if m.is_orphan()]:
             self._residency.forget(member)
         self._counts.clear()
-        self.is_open, self._off_plan, self._started = True, False, time.perf_counter()
+        self.is_open, self._off_plan, self._started = True, False, self._device.record()
+        self._flushes_at_start = self._device.flushes()
         self._ops, self._forced_at_start = 0, self._budget.forced_bytes
         if routine.script:
             self.plan, self._residency.spares.wanted = routine.script.plan, True
-            self.follower = Follower(routine.script, self._roster, self._residency, self._budget)
+            self.follower = Follower(
+                routine.script,
+                self._roster,
+                self._residency,
+                self._budget,
+                runs_ahead=not self._device.is_host,
+            )
             self._budget.rank, self._budget.on_forced = self.follower.rank, self.follower.forced_out
         if routine.should_record(size):
             self.recorder = Recorder(*self._parts)

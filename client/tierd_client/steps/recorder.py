@@ -93,9 +93,10 @@ class Recorder:
             self._died_bytes += 0 if member.away else member.nbytes
             life.died = None if member.unit.members else len(self.ops) - 1
 
-    def sample(self) -> None:
+    def sample(self, scratch_bytes: int = 0) -> None:
+        """`scratch_bytes` were in use a moment ago."""
         if self.ops and self.ops[-1].end is None:
-            self.ops[-1].peak_bytes = max(self.ops[-1].peak_bytes, self._unmanaged_bytes())
+            self.ops[-1].peak_bytes = max(self.ops[-1].peak_bytes, self._unmanaged_bytes() + scratch_bytes)
 
     def finish(self) -> Recording:
         self.close_op()

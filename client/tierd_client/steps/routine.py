@@ -30,8 +30,10 @@ class Routine:
         larger = self.script is not None and size > self.script.sizes[0]
         return self._pending is None and (larger or not self.is_settled)
 
-    def request_plan(self, link: Link, recording: Recording, memory_bytes: int, *, provisional: bool) -> None:
-        future = link.send(protocol.PlanRequest(recording.trace, memory_bytes), protocol.Planned)
+    def request_plan(
+        self, link: Link, recording: Recording, request: protocol.PlanRequest, *, provisional: bool
+    ) -> None:
+        future = link.send(request, protocol.Planned)
         self._pending, self._wants_recording = (recording, future, provisional), False
         self._requests += 1
         self._patient = self._requests <= 2

@@ -39,10 +39,14 @@ class Script:
         self.evict_after = defaultdict[int, list[Order]](list)
         """At -1: what should be away when the step starts."""
         self.fetch_at = defaultdict[int, list[Order]](list)
+        self.gone_before = defaultdict[int, list[Hashable]](list)
+        self.tiers = {keys[move.tensor]: move.tier for move in plan.moves}
+        """Of the units that move."""
         starts_away = set()
         for move in plan.moves:
             order = Order(NEVER if move.next_use is None else move.next_use, keys[move.tensor])
             self.evict_after[move.evict_after].append(order)
+            self.gone_before[move.gone_before % count].append(order.unit_key)
             if move.fetch_at is not None and move.fetch_at >= count:
                 order = Order(order.next_use - count, order.unit_key)
                 self.evict_after[-1].append(order)

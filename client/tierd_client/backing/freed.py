@@ -1,0 +1,75 @@
+"""On a GPU, an away storage has no memory, and reading it past the guard raises."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tierd_client import copies, private
+from tierd_client.backing import leftovers
+from tierd_client.backing.base import Landing
+from tierd_client.backing.spares import Spares
+from tierd_client.devices.cuda import CudaDevice
+from tierd_client.movers.homes import HOST, Home
+from tierd_client.movers.mover import Mover
+from tierd_client.units import Kind, Member
+
+
+class Freed:
+    def __init__(self, device: CudaDevice, mover: Mover) -> None:
+        self.spares = Spares(device.free)
+        """Always empty: torch's allocator keeps them."""
+        self._device, self._mover = device, mover
+
+    def vacate(self, member: Member) -> None:
+        storage = copies.storage_of(member)
+        private.allow_access(storage)
+        private.clear_mark(storage)
+        self._device.free(storage)
+        self.show(member)
+
+    def land(self, members: Sequence[Member], before_allocating: Callable[[int], None]) -> list[Landing]:
+        landings: list[Landing] = []
+        try:
+            for member in members:
+                storage = copies.storage_of(member)
+                private.allow_access(storage)
+                self._device.fill(storage, member.nbytes, member.stream)
+                landings.append(Landing(storage, private.address(storage), fresh=False))
+                self.show(member)
+        except torch.OutOfMemoryError:
+            for member in members:
+                self.vacate(member)
+            raise
+        return landings
+
+    def arrive(self, member: Member, landing: Landing) -> None:
+        private.allow_access(landing.storage)
+
+    def abandon(self, member: Member) -> None:
+        self.vacate(member)
+
+    def show(self, member: Member) -> None:
+        if member.visible and (storage := member.ref()) is not None:
+            private.forbid_access(
+                storage,
+                f"tierd has moved {member.name} off the GPU, and this kind of access cannot fetch it. "
+                "Use an op such as .clone(), or call job.pin() on it first.",
+            )
+
+    def hollow(self, home: Home, offset: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        return private.without_memory(shape, dtype, self._device.torch_device)
+
+    def leave_behind(self, member: Member) -> Callable[[], None]:
+        return leftovers.prepare(member, copies.shadow_of(member, self._mover))
+
+    def is_worth_a_digest(self, member: Member) -> bool:
+        """It costs a second trip over PCIe, which only sparing a drive is worth.
+
+        Kernels that merely read a frozen weight, or a gradient, often clear its flag all the same.
+        """
+        if member.home is None or member.home.tier == HOST:
+            return False
+        if member.unit.kind is Kind.PARAMETER:
+            return not any(owner.requires_grad for owner in member.live_owners())
+        return member.unit.kind is Kind.GRADIENT

@@ -1,0 +1,72 @@
+"""On the CPU, an away storage that the program can reach maps its copy. See Note [Stray access]."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from tierd_client import copies, private
+from tierd_client.backing.base import Landing
+from tierd_client.backing.spares import Spares
+from tierd_client.devices.cpu import CpuDevice
+from tierd_client.movers.homes import Home
+from tierd_client.movers.mover import Mover
+from tierd_client.units import Kind, Member
+
+
+class Mapped:
+    def __init__(self, device: CpuDevice, mover: Mover) -> None:
+        self.spares = Spares(device.release)
+        self._device, self._mover = device, mover
+
+    def vacate(self, member: Member) -> None:
+        if (window := copies.source_window(member)) and window.in_use:
+            window.drop_pages()
+            return
+        visible = member.visible or member.shadow is not None
+        other = self._stand_in(member) if visible else self._device.allocate(0)
+        private.swap_memory(copies.storage_of(member), other)
+        if member.left_source:
+            member.left_source.drop_pages()
+            member.left_source = None
+        self.spares.give(other, reusable=other.resizable() or member.has_landed)
+
+    def land(self, members: Sequence[Member], before_allocating: Callable[[int], None]) -> list[Landing]:
+        # Kernels choose their path, and so their rounding, by alignment: the shift is kept.
+        shapes = [(member.nbytes, member.offset % 64) for member in members]
+        spares = [self.spares.take(*shape) for shape in shapes]
+        before_allocating(sum(m.nbytes for m, spare in zip(members, spares, strict=True) if spare is None))
+        landings = []
+        for shape, spare in zip(shapes, spares, strict=True):
+            storage = self._device.allocate(*shape) if spare is None else spare
+            landings.append(Landing(storage, private.address(storage), spare is None))
+        return landings
+
+    def arrive(self, member: Member, landing: Landing) -> None:
+        private.swap_memory(copies.storage_of(member), landing.storage)
+        member.shadow = landing.storage if landing.storage.nbytes() else None
+        member.has_landed = True
+
+    def abandon(self, member: Member) -> None:
+        """The landing is a storage of its own, which dies by itself."""
+
+    def show(self, member: Member) -> None:
+        storage = member.ref()
+        if storage is not None and not storage.nbytes():
+            private.swap_memory(storage, self._stand_in(member))
+
+    def hollow(self, home: Home, offset: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        storage = copies.mapping(self._mover, home, offset, shape.numel() * dtype.itemsize)
+        return private.as_tensor(storage, shape, dtype)
+
+    def leave_behind(self, member: Member) -> Callable[[], None]:
+        self.show(member)  # Its window keeps its extent.
+        return lambda: None
+
+    def is_worth_a_digest(self, member: Member) -> bool:
+        return member.unit.kind in (Kind.PARAMETER, Kind.GRADIENT, Kind.OTHER)
+
+    def _stand_in(self, member: Member) -> UntypedStorage:
+        shadow = copies.shadow_of(member, self._mover)
+        member.shadow = None
+        return shadow

@@ -1,0 +1,44 @@
+"""CuPy's arrays, for `put` and `get`. Bytes move from and into their own memory, in their stream's order."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierd.errors import SettingError
+from tierd_client.arrays import Memory
+from tierd_client.devices.base import Device
+from tierd_client.devices.cuda.device import CudaDevice
+
+
+def is_cupy(array: object) -> bool:
+    return "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray)
+
+
+class CupyArrays:
+    is_on_gpu = True
+    is_within_limit = False
+
+    def __init__(self, array: Any, device: Device) -> None:
+        if not isinstance(device, CudaDevice) or array.device.id != device.torch_device.index:
+            raise SettingError(
+                f"This array is on GPU {array.device.id}, and the job on {device.torch_device}."
+            )
+        self._cupy, self._device = sys.modules["cupy"], device
+        self._shape, self._dtype, self._place = array.shape, array.dtype, array.device
+
+    def source(self, array: Any) -> Memory:
+        with self._place:
+            return self._memory(self._cupy.ascontiguousarray(array))
+
+    def target(self) -> Memory:
+        with self._place:
+            return self._memory(self._cupy.empty(self._shape, self._dtype))
+
+    def copy_of(self, data: NDArray[np.uint8]) -> Any:
+        with self._place:
+            return self._cupy.asarray(data.view(self._dtype).reshape(self._shape), blocking=True)
+
+    def _memory(self, array: Any) -> Memory:
+        return Memory(array, array.data.ptr, self._device.record_on(self._cupy.cuda.get_current_stream().ptr))

@@ -1,0 +1,141 @@
+"""A GPU as a device: its memory is what torch's allocator has reserved there."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from tierd import numa
+from tierd.errors import SettingError
+from tierd.sizes import MIB
+from tierd_client.devices import generators
+from tierd_client.devices.base import Event, Streams
+from tierd_client.devices.cuda.allocator import Allocator
+from tierd_client.devices.cuda.streams import ComputeStreams, CopyStreams, CudaEvent
+
+_PORTABLE = 1
+"""`cudaHostRegisterPortable`."""
+
+
+def resolve(device: torch.device) -> torch.device:
+    if not torch.cuda.is_available():
+        raise SettingError(
+            f"Cannot run on {str(device)!r}: torch {torch.__version__} finds no GPU. "
+            "Check the driver, CUDA_VISIBLE_DEVICES, and that torch is a CUDA build."
+        )
+    index, count = (
+        torch.cuda.current_device() if device.index is None else device.index,
+        torch.cuda.device_count(),
+    )
+    if index >= count:
+        raise SettingError(f"Cannot run on {str(device)!r}: the last visible GPU is 'cuda:{count - 1}'.")
+    return torch.device("cuda", index)
+
+
+class CudaDevice:
+    is_host = False
+
+    def __init__(self, device: torch.device) -> None:
+        found: Any = torch.cuda.get_device_properties(device)
+        self.torch_device = device
+        self.id = f"GPU-{found.uuid}"
+        """As NVML has it. An index depends on `CUDA_VISIBLE_DEVICES`."""
+        self.name: str = found.name
+        self.numa_node = numa.node_of(
+            f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
+        )
+        self._compute, self._allocator = ComputeStreams(device), Allocator(device)
+
+    # Memory
+
+    def allocate(self, nbytes: int) -> UntypedStorage:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device).untyped_storage()
+
+    def fill(self, storage: UntypedStorage, nbytes: int, stream: Hashable) -> None:
+        """Give a freed storage memory again, from the blocks of `stream`. See Note [Streams]."""
+        assert isinstance(stream, torch.cuda.Stream)
+        with torch.cuda.stream(stream) if self._compute.are_several else contextlib.nullcontext():
+            storage.resize_(nbytes)
+
+    def free(self, storage: UntypedStorage) -> None:
+        if self._compute.are_several:
+            self.wait(self.record())
+        storage.resize_(0)
+
+    def pin(self, address: int, nbytes: int) -> str | None:
+        """Register host memory, so that copies need not wait. Returns why not, if that fails."""
+
+        def register() -> str | None:
+            torch.cuda.set_device(self.torch_device)
+            runtime = torch.cuda.cudart()
+            error = runtime.cudaHostRegister(address, nbytes, _PORTABLE)
+            return f"cudaHostRegister failed: {runtime.cudaGetErrorString(error)}" if int(error) else None
+
+        # A failure leaves its error for that thread's next kernel, and torch has no call that clears it.
+        with ThreadPoolExecutor(1, "tierd-pin") as thread:
+            return thread.submit(register).result()
+
+    def unpin(self, address: int) -> None:
+        with torch.cuda.device(self.torch_device):
+            torch.cuda.cudart().cudaHostUnregister(address)
+
+    # Streams
+
+    def new_streams(self) -> Streams:
+        return CopyStreams(self.torch_device)
+
+    def note_stream(self) -> Hashable:
+        return self._compute.current()
+
+    def record(self) -> Event:
+        return self._compute.record()
+
+    def record_on(self, handle: int) -> Event:
+        """The same for another library's stream. Torch would take a null handle for a new stream."""
+        device = self.torch_device
+        return CudaEvent.on(
+            torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+        )
+
+    def wait(self, event: Event) -> None:
+        self._compute.wait(event)
+
+    def save_random(self) -> Callable[[], bool]:
+        return generators.save(
+            torch.default_generator, torch.cuda.default_generators[self.torch_device.index]
+        )
+
+    # The limit
+
+    def capacity(self) -> tuple[int, int]:
+        return torch.cuda.mem_get_info(self.torch_device)
+
+    def held_bytes(self) -> int:
+        return self._allocator.reserved_bytes()
+
+    def used_bytes(self) -> int:
+        return self._allocator.used_bytes()
+
+    def freed_bytes(self) -> int:
+        return self._allocator.freed_bytes()
+
+    def peak_bytes(self) -> int:
+        return self._allocator.peak_bytes()
+
+    def margin_bytes(self, limit_bytes: int) -> int:
+        return 44 * MIB + limit_bytes // 40  # The allocator's pages are 20 MiB and 2 MiB: two of each.
+
+    def keep_within(self, limit_bytes: int | None) -> None:
+        self._allocator.cap(limit_bytes)
+
+    def flushes(self) -> int:
+        return self._allocator.flushes()
+
+    def reclaim(self) -> None:
+        self._allocator.trim()
+
+    def set_frugal(self, frugal: bool) -> None:
+        self._allocator.expand_segments(frugal)

@@ -1,0 +1,103 @@
+"""Events, copy streams, and the streams on which the program computes.
+
+Note [Streams]
+The caching allocator hands a freed block to the next tensor of the same stream at once, trusting that
+stream's order. Copies run on other streams, so the runtime keeps that trust in four ways:
+
+- A copy starts after an event on every compute stream. Outward, that is the producer. Inward, it is
+  whatever last used the block that the tensor lands in.
+- Memory is freed only once the host has seen the end of the copy that reads it, or the compute streams
+  have been made to wait for that end.
+- Compute waits for a copy's event before it uses what has landed.
+- A tensor lands in a block of the stream that it was first seen on. Where there are several compute
+  streams, they wait for one another before an eviction frees anything.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tierd.drive import chunks
+from tierd_client import private
+from tierd_client.devices.base import Direction, Event, Range
+
+
+@dataclass(frozen=True, slots=True)
+class CudaEvent:
+    parts: tuple[torch.cuda.Event, ...]
+    """One for each stream. The first gives the time."""
+
+    @staticmethod
+    def on(*streams: torch.cuda.Stream) -> "CudaEvent":
+        # A thread that waits for a blocking event sleeps. Otherwise it would spin.
+        parts = tuple(torch.cuda.Event(enable_timing=True, blocking=True) for _ in streams)
+        for part, stream in zip(parts, streams, strict=True):
+            part.record(stream)
+        return CudaEvent(parts)
+
+    def is_reached(self) -> bool:
+        return all(part.query() for part in self.parts)
+
+    def synchronize(self) -> None:
+        for part in self.parts:
+            part.synchronize()
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, CudaEvent)
+        for event in (earlier, self):
+            event.synchronize()
+        return max(0.0, float(earlier.parts[0].elapsed_time(self.parts[0])) / 1000)
+
+
+def order(stream: torch.cuda.Stream, after: Event) -> None:
+    assert isinstance(after, CudaEvent)
+    for part in after.parts:
+        stream.wait_event(part)
+
+
+class CopyStreams:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # Torch deals streams out of a small pool for each priority. Programs mostly use the lowest.
+        self._streams = {direction: torch.cuda.Stream(device, priority=-1) for direction in Direction}
+
+    def copy(self, direction: Direction, ranges: Sequence[Range], after: Event | None) -> Event:
+        stream = self._streams[direction]
+        if after is not None:
+            order(stream, after)
+        # The device comes first, or a new thread would open a context on the first GPU.
+        with torch.cuda.device(self._device), torch.cuda.stream(stream):
+            for device_address, host_address, nbytes in ranges:
+                on_device = private.bytes_at(device_address, nbytes, self._device)
+                on_host = torch.frombuffer(chunks.memory(host_address, nbytes), dtype=torch.uint8)
+                target, source = (on_device, on_host) if direction is Direction.IN else (on_host, on_device)
+                target.copy_(source, non_blocking=True)
+            return CudaEvent.on(stream)
+
+
+class ComputeStreams:
+    """The default stream, and every other that has been current in a hook."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._all = [torch.cuda.default_stream(device)]
+
+    @property
+    def are_several(self) -> bool:
+        return len(self._all) > 1
+
+    def current(self) -> torch.cuda.Stream:
+        stream = torch.cuda.current_stream(self._device)
+        if stream not in self._all:
+            order(stream, CudaEvent.on(self._all[0]))  # Which has waited for all that has landed.
+            self._all = [*self._all, stream]
+        return stream
+
+    def record(self) -> Event:
+        current = self.current()
+        return CudaEvent.on(current, *(stream for stream in self._all if stream != current))
+
+    def wait(self, event: Event) -> None:
+        for stream in self._all:
+            order(stream, event)

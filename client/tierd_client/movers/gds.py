@@ -1,0 +1,64 @@
+"""Between a GPU and a drive by GPUDirect Storage, where that works, and otherwise staged."""
+
+from collections.abc import Iterator, Sequence
+
+from tierd.drive import chunks
+from tierd.drive.chunks import IN_PLACE_BYTES, Chunk, Span
+from tierd.drive.engine import Action, Carrier
+from tierd.drive.file import BLOCK_BYTES, DriveFile
+from tierd.errors import DriveError
+from tierd.gpu.gds import GdsFile
+from tierd.sizes import MIB
+from tierd_client.movers.staged import Staged
+
+_CHUNK_BYTES = 64 * MIB
+"""Large, because kvikio waits for the default stream before each call."""
+
+
+class GpuCarrier(Carrier):
+    def __init__(self, staged: Staged) -> None:
+        self.staged = staged
+        self.staged_reasons: dict[DriveFile, str] = {}
+        """Why a file is not reached directly."""
+        self._opened: dict[DriveFile, GdsFile] = {}
+
+    def open(self, file: DriveFile) -> bool:
+        try:
+            self._opened[file] = GdsFile(file.fd)
+        except DriveError as error:
+            self.staged_reasons[file] = str(error)
+        return self.is_direct(file)
+
+    def is_direct(self, file: DriveFile) -> bool:
+        return file in self._opened and file not in self.staged_reasons
+
+    def cut(self, spans: Sequence[Span]) -> Iterator[Chunk]:
+        direct = all(self.is_direct(span.file) for span in spans)
+        return chunks.cut(spans, _CHUNK_BYTES if direct else chunks.CHUNK_BYTES)
+
+    def move(self, action: Action, chunk: Chunk, staging: int) -> int:
+        """Whole blocks of a large span go directly. Its tail is staged, as small spans are."""
+        span, written = chunk[0], 0
+        if self.is_direct(span.file) and span.nbytes >= IN_PLACE_BYTES and not span.offset % BLOCK_BYTES:
+            body, file = span.nbytes - span.nbytes % BLOCK_BYTES, self._opened[span.file]
+            try:
+                (file.read if action is Action.READ else file.write)(span.address, body, span.offset)
+            except DriveError as error:  # If the drive itself is at fault, staging will say how.
+                self.staged_reasons[span.file] = str(error)
+            else:
+                written = 0 if action is Action.READ else body
+                chunk = [Span(span.file, span.offset + body, span.address + body, span.nbytes - body)]
+        return written + sum(self.staged.move(action, part, staging) for part in chunks.cut(chunk))
+
+    def digest(self, span: Span) -> int:
+        return self.staged.digest(span)
+
+    def close(self) -> None:
+        while self._opened:
+            self._opened.popitem()[1].close()
+        self.staged.close()
+
+    def disown(self) -> None:
+        """In a forked child."""
+        for file in self._opened.values():
+            file.disown()

@@ -1,0 +1,219 @@
+"""The one front of the lower tiers: it places copies, and starts, awaits and cancels their passages."""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+
+from tierd import protocol
+from tierd.drive import chunks, engine
+from tierd.drive.engine import Action, Engine, Transfer
+from tierd.drive.file import BLOCK_BYTES
+from tierd.errors import DriveError
+from tierd.plan import trace
+from tierd.sizes import format_size
+from tierd_client.devices import pages
+from tierd_client.devices.base import Device, Direction, Event
+from tierd_client.devices.cuda import CudaDevice
+from tierd_client.link import Link
+from tierd_client.movers import staged
+from tierd_client.movers.drives import Drives
+from tierd_client.movers.gds import GpuCarrier
+from tierd_client.movers.homes import HOST, NVME, Home
+from tierd_client.movers.host import HostTier
+from tierd_client.movers.leases import DriveLease, Lease
+from tierd_client.movers.passage import Passage
+from tierd_client.movers.probe import Probe
+from tierd_client.movers.sources import Sources
+
+Region = tuple[int, int]
+"""Of memory: its address and its bytes."""
+_STEPS_PINNED = 16
+"""An idle segment of host memory is kept for this many, since pinning it again is slow."""
+
+
+class Mover:
+    def __init__(self, device: Device, link: Link, host_bytes: int) -> None:
+        self.engine = Engine(engine.THREADS if device.is_host else staged.THREADS)
+        self.drives, self.sources = Drives(link), Sources()
+        self.host: HostTier | None = None
+        self._device = device
+        self._gpu: GpuCarrier | None = None
+        self._pcie: dict[Direction, float] = {}
+        self._windows = weakref.WeakSet[pages.SharedWindow]()
+        self._steps = 0
+        if isinstance(device, CudaDevice):
+            try:
+                self._open_gpu(device, link, host_bytes - host_bytes % BLOCK_BYTES)
+            except BaseException:
+                self.close()
+                raise
+
+    def _open_gpu(self, device: CudaDevice, link: Link, host_bytes: int) -> None:
+        self._gpu = GpuCarrier(staged.Staged(device))
+        self.host = HostTier(device, link, host_bytes) if host_bytes else None
+        probe = Probe(device, self.engine, self._gpu)
+        known = {
+            Direction.OUT: link.device.to_host_bytes_per_second,
+            Direction.IN: link.device.from_host_bytes_per_second,
+        }
+        for direction, speed in known.items():
+            self._pcie[direction] = speed if speed and not self.pageable_reason else probe.pcie(direction)
+        for lease in self.drives.leases:
+            try:
+                probe.choose_path(lease)
+            except DriveError as error:
+                self.drives.fail(lease.space.file, error)
+
+    # Places
+
+    def place(self, regions: Sequence[Region], tier: str | None = None) -> tuple[Home, list[int]]:
+        """A home, and each region's offset in its file. Host memory comes first unless `tier` is a drive."""
+        offsets, nbytes = chunks.lay_out([(self._alignment(address), n) for address, n in regions])
+        tiers = [NVME] if self.host is None else [HOST, NVME] if tier in (None, HOST) else [NVME, HOST]
+        reasons = []
+        for name in tiers:
+            try:
+                extent = (
+                    self.host.allocate(nbytes)
+                    if self.host and name == HOST
+                    else self.drives.allocate(nbytes, tier)
+                )
+            except DriveError as error:
+                reasons.append(str(error))
+                continue
+            return Home(extent.file, extent, len(regions), name), [extent.offset + at for at in offsets]
+        advice = "Give the daemon more drive space" + (
+            "" if self._device.is_host else ", or raise host_memory="
+        )
+        raise DriveError(f"Cannot store {format_size(nbytes)}: {', and '.join(reasons)}. {advice}.")
+
+    def can_rewrite(self, home: Home, offsets: Sequence[int], regions: Sequence[Region]) -> bool:
+        """Whether `regions` can be written to where they lay before, with no more copying than elsewhere."""
+        if home.tier == HOST:
+            return True
+        return any(lease.space.file is home.file for lease in self.drives.usable()) and not any(
+            nbytes >= chunks.IN_PLACE_BYTES and (self._alignment(address) - offset) % BLOCK_BYTES
+            for offset, (address, nbytes) in zip(offsets, regions, strict=True)
+        )
+
+    def should_rehouse(self, home: Home, tier: str | None) -> bool:
+        """Whether `home` is not in `tier`, and could be."""
+        if self.host is None or tier is None or home.extent is None or (tier == HOST) == (home.tier == HOST):
+            return False
+        leases: Sequence[Lease] = [self.host.lease] if tier == HOST else self.drives.usable()
+        return any(lease.may_have(home.extent.nbytes) for lease in leases)
+
+    def window(self, home: Home) -> pages.SharedWindow:
+        assert home.extent is not None
+        if not isinstance(home.window, pages.SharedWindow):
+            home.window = pages.SharedWindow(
+                home.file.fd, home.extent.offset, home.extent.nbytes, home.extent
+            )
+            self._windows.add(home.window)
+        return home.window
+
+    def _alignment(self, address: int) -> int:
+        """Only memory that the drive reads itself needs its position within a block kept."""
+        return address if self._device.is_host else 0
+
+    # Passages
+
+    def start(self, passage: Passage, ready: Event | None, *, on_gpu: bool) -> Passage:
+        """Nothing touches the passage's memory before `ready`."""
+        in_host = {i for i, home in enumerate(passage.homes) if home.tier == HOST}
+        if passage.action is Action.DIGEST:
+            in_host.clear()
+        if self.host and in_host:
+            self.host.start(passage, sorted(in_host), ready, on_gpu=on_gpu)
+        if spans := [span for index, span in enumerate(passage.spans) if index not in in_host]:
+            passage.transfer = Transfer(
+                passage.action,
+                spans,
+                keep=(passage.memory, passage.homes),
+                ready=ready.synchronize if ready else None,
+                digest=passage.wants_digests,
+                carrier=self._gpu if on_gpu else None,
+            )
+            self.engine.submit(passage.transfer)
+        return passage
+
+    def wait(self, passage: Passage, *, in_stream: bool = False) -> None:
+        """With `in_stream`, only the compute streams wait for what is on a copy stream."""
+        if passage.transfer:
+            self.engine.wait(passage.transfer)
+        if passage.copied and in_stream:
+            self._device.wait(passage.copied)
+        elif passage.copied:
+            passage.copied.synchronize()
+
+    def end(self, passage: Passage) -> None:
+        """Stop it where that is possible. Its memory is then the compute streams' to use or free."""
+        if passage.transfer:
+            self.engine.cancel(passage.transfer)
+        if passage.copied and not passage.copied.is_reached():
+            self._device.wait(passage.copied)
+
+    # What the daemon and the user are told
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the last tensor that was to leave could not."""
+        return self.drives.trouble and self.drives.trouble + (
+            ", and host memory is full" if self.host else ""
+        )
+
+    @property
+    def pageable_reason(self) -> str | None:
+        mappings = [part.mapping for part in (self.host, self._gpu and self._gpu.staged) if part]
+        return next(filter(None, (mapping.pageable_reason for mapping in mappings)), None)
+
+    def leases(self) -> list[Lease]:
+        return [*self.drives.leases, *([self.host.lease] if self.host else ())]
+
+    def use(self, lease: DriveLease) -> protocol.DriveUse:
+        """Safe on any thread."""
+        file, gpu = lease.space.file, self._gpu
+        totals = lease.drive.path, lease.space.used_bytes, file.written_bytes
+        if file.buffered_reason:
+            return protocol.DriveUse(*totals, "buffered", file.buffered_reason)
+        if gpu is None:
+            return protocol.DriveUse(*totals, "direct")
+        return protocol.DriveUse(
+            *totals, "gds" if gpu.is_direct(file) else "staged", gpu.staged_reasons.get(file)
+        )
+
+    def links(self) -> tuple[trace.Link, ...]:
+        links = [lease.link(*self._pcie.values()) for lease in self.drives.usable()]
+        if self.host:
+            speeds = self._pcie[Direction.IN], self._pcie[Direction.OUT]
+            links.insert(0, trace.Link(HOST, *speeds, capacity_bytes=self.host.lease.expected_bytes))
+        return tuple(links)
+
+    # Giving back
+
+    def release_idle(self, *, at_once: bool = False) -> None:
+        """Called once a step, unless `at_once`."""
+        for lease in self.drives.leases:
+            lease.release_idle(at_once=at_once)
+        self._steps += not at_once
+        if self.host:
+            self.host.collect()
+            if at_once or not self._steps % _STEPS_PINNED:
+                self.host.lease.release_idle(at_once=at_once)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as parts:  # After a fault on the GPU, some of these raise.
+            for part in (self.sources, *(lease.space for lease in self.drives.leases), self.host, self._gpu):
+                if part:
+                    parts.callback(part.close)
+            self.engine.close()
+            for window in list(self._windows):
+                window.make_private()
+
+    def disown(self) -> None:
+        """In a forked child."""
+        if self._gpu:
+            self._gpu.disown()
+        for lease in self.leases():
+            lease.space.file.close()
+        self.sources.close()

@@ -1,0 +1,53 @@
+"""Host memory that the GPU copies to and from without the CPU's help."""
+
+import bisect
+import mmap
+from collections.abc import Iterator
+
+from tierd import libc, numa
+from tierd_client.devices.base import Range
+from tierd_client.devices.cuda import CudaDevice
+
+
+class PinnedMapping:
+    """Addresses for a file, or for anonymous memory. Parts are registered as they come into use."""
+
+    def __init__(self, device: CudaDevice, nbytes: int, fd: int = -1) -> None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if fd < 0 else mmap.MAP_SHARED
+        self.address = libc.mmap(0, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+        self.pageable_reason: str | None = None
+        self._device, self._nbytes = device, nbytes
+        self._starts: list[int] = []
+        """Of every part, since a copy must not cross from one registration into other memory."""
+        self._pinned: set[int] = set()
+        for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):
+            libc.advise(self.address, nbytes, advice)
+        if device.numa_node is not None:
+            numa.prefer(self.address, nbytes, device.numa_node)
+
+    def add(self, start: int, stop: int) -> None:
+        bisect.insort(self._starts, start)
+        if (reason := self._device.pin(self.address + start, stop - start)) is None:
+            self._pinned.add(start)
+        else:
+            self.pageable_reason = reason
+
+    def remove(self, start: int, stop: int) -> None:
+        """No copy may be using the parts between `start` and `stop`."""
+        low, high = bisect.bisect_left(self._starts, start), bisect.bisect_left(self._starts, stop)
+        for part in self._pinned.intersection(self._starts[low:high]):
+            self._pinned.remove(part)
+            self._device.unpin(self.address + part)
+        del self._starts[low:high]
+
+    def ranges(self, device_address: int, offset: int, nbytes: int) -> Iterator[Range]:
+        stop = offset + nbytes
+        cuts = self._starts[
+            bisect.bisect_right(self._starts, offset) : bisect.bisect_left(self._starts, stop)
+        ]
+        for start, end in zip([offset, *cuts], [*cuts, stop], strict=True):
+            yield Range(device_address + start - offset, self.address + start, end - start)
+
+    def close(self) -> None:
+        self.remove(0, self._nbytes)
+        libc.munmap(self.address, self._nbytes)

@@ -1,0 +1,46 @@
+"""What surrounds every test of a job, on any device."""
+
+import ctypes
+import gc
+import zlib
+
+import pytest
+import torch
+
+from tests.client.harness import ON_GPU, SIMULATED
+from tests.support import MIB
+from tierd.sizes import Limit
+from tierd_client import private, process, runtime
+from tierd_client.backing.spares import Spares
+
+
+@pytest.fixture(autouse=True)
+def _client(daemon, monkeypatch, request):
+    """Jobs use the shared daemon and are closed afterwards. Memory that tensors leave is poisoned.
+
+    On a GPU the host tier is so small that they use the drive too. The simulated one must have seen no race.
+    """
+    monkeypatch.setenv("TIERD_SOCKET", str(daemon.socket))
+    monkeypatch.setattr(runtime, "_HOST_SHARE", Limit(3 * MIB))
+    give = Spares.give
+
+    def poisoned_give(self, storage, *, reusable):
+        if reusable:
+            ctypes.memset(private.address(storage), 0xFF, storage.nbytes())
+        give(self, storage, reusable=reusable)
+
+    monkeypatch.setattr(Spares, "give", poisoned_give)
+    torch.manual_seed(0)
+    if SIMULATED:
+        from tests.sim import machine
+
+        machine.set_up(zlib.crc32(request.node.name.encode()), monkeypatch)
+    yield
+    for close in list(process.OPEN.values()):
+        close()
+    if ON_GPU:
+        gc.collect(1)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    if SIMULATED:
+        machine.assert_no_faults()

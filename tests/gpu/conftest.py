@@ -1,0 +1,1 @@
+from tests.client.fixtures import _client  # noqa: F401

@@ -1,0 +1,53 @@
+"""Training through all three tiers keeps its bits in whatever order the copies land."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from tests.client.harness import bits, mlp, new_job, squeeze, train
+from tests.support import MIB
+
+pytestmark = pytest.mark.on("sim")
+WIDTH = 272
+"""Each weight is large enough for GPUDirect Storage, and does not end on a block."""
+
+
+def run(job=None):
+    torch.manual_seed(0)
+    model = nn.Sequential(mlp(WIDTH, 2), nn.Dropout(0.1), mlp(WIDTH, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    if job:
+        job.attach(model, optimizer)
+    losses = train(model, optimizer, 4, 256, WIDTH)
+    return job and job.stats(), bits([losses, model, optimizer])
+
+
+@functools.cache
+def plain():
+    return run()[1]
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 8))
+def test_training_has_the_same_bits_for_every_seed(first_seed, monkeypatch, daemon):
+    from tests.sim import machine, native
+
+    for name in (
+        "units",
+        "hooks.state",
+        "hooks.activations",
+        "hooks.pipeline",
+    ):  # Many units, from a tiny model.
+        monkeypatch.setattr(f"tierd_client.{name}.SMALL_BYTES", 1 << 16)
+        monkeypatch.setattr(f"tierd_client.{name}.PACK_BYTES", 1 << 16)
+    for seed in range(first_seed, first_seed + 8):
+        path = machine.set_up(seed, monkeypatch)
+        with squeeze(new_job(host_memory=MIB), (0, MIB, 2 * MIB)[seed % 3]) as job:
+            direct_bytes = native.cufile_bytes()
+            stats, result = run(job)
+            assert result == plain(), seed
+            assert stats["host_bytes"] > 0 and stats["written_bytes"] > 0 and stats["fetched_bytes"] > 0
+            assert f": {path}" in job.report()
+            assert (native.cufile_bytes() > direct_bytes) == (path == "gds")
+        machine.assert_no_faults()
