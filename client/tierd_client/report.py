@@ -57,7 +57,7 @@ class Reporter:
         link, daily = self._runtime.link, self._daily_bytes(plan)
         line = (
             f"tierd: {printable(link.job.name)} is planned: device {format_size(plan.peak_bytes)}, host 0 B, "
-            f"nvme {format_size(plan.away_bytes)}; predicted step {plan.step_seconds:.3g} s; "
+            f"nvme {format_size(plan.nvme_bytes)}; predicted step {plan.step_seconds:.3g} s; "
             f"drive writes {format_size(daily)} per day"
         )
         capacity = self._runtime.mover.disk_bytes()

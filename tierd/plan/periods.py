@@ -1,7 +1,12 @@
-"""A trace's idle periods, and the memory that is in use during each op."""
+"""A trace as arrays: its idle periods, and the memory that is in use during each op.
 
+Ranges of ops are half-open. One that starts in this step may end in the next, at an op of `count` or more.
+"""
+
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -9,83 +14,145 @@ from numpy.typing import NDArray
 
 from tierd.plan.trace import Trace, TraceTensor
 
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
 
 @dataclass(frozen=True, eq=False)
-class Period:
-    """`tensor` is idle in the ops strictly between `after` and `before`."""
+class Periods:
+    """In each, a tensor is idle in the ops strictly between `after` and `before`.
 
-    tensor: TraceTensor
-    after: int
-    before: int
-    returns: bool
-    changed: bool
-    """It was born or written since the period before this one."""
+    There is at least one such op. Each tensor's periods come together and in order.
+    """
 
-
-class Load:
-    """Bytes in use during each op. Ranges are half-open and may run into the next step."""
-
-    def __init__(self, nbytes: NDArray[np.int64]) -> None:
-        self.nbytes = nbytes
+    op_seconds: Floats
+    load: Ints
+    """For each op, the bytes in use when nothing moves."""
+    tensor: Ints
+    nbytes: Ints
+    after: Ints
+    before: Ints
+    returns: Flags
+    persistent: Flags
+    version: Ints
+    """How often the tensor has been written in this step when the period starts."""
+    last_version: Ints
+    dies_before: Ints
+    accumulates: Flags
+    """It is a gradient that will be added to."""
 
     @staticmethod
-    def of(trace: Trace) -> "Load":
-        """The load when nothing moves."""
+    def of(trace: Trace) -> "Periods":
         count = len(trace.ops)
-        changes = np.zeros(count + 1, dtype=np.int64)
-        for tensor in trace.tensors:
-            runs = _busy_runs(tensor)
-            if tensor.persistent:
-                changes[0] += tensor.bytes
-            elif runs:
-                changes[runs[0][0]] += tensor.bytes
-                changes[max(runs[-1][1], tensor.lives_until or 0) + 1] -= tensor.bytes
-        return Load(changes.cumsum()[:count] + np.array(trace.unmanaged_bytes or 0, dtype=np.int64))
+        changes = [0] * (count + 1)
+        rows: list[int] = []
+        for index, tensor in enumerate(trace.tensors):
+            nbytes, lasting, writes = tensor.bytes, tensor.persistent, sorted(tensor.writes)
+            gradient, gaps, end = tensor.kind == "gradient", [], count
+            for born, end, runs in _lives(tensor, count):
+                changes[born] += nbytes
+                changes[end] -= nbytes
+                gaps += [(last, first, True) for (_, last), (first, _) in pairwise(runs) if first - last > 1]
+                if lasting and runs:
+                    gaps.append((runs[-1][1], runs[0][0] + count, True))
+                else:
+                    gaps.append((runs[-1][1] if runs else -1, end, False))
+            for after, before, returns in gaps:
+                if nbytes and before - after > 1:
+                    version = bisect_right(writes, after)
+                    rows += (index, nbytes, after, before, returns, lasting, version, len(writes), end)
+                    rows.append(gradient and version < len(writes))
+        load = np.cumsum(changes[:count], dtype=np.int64) + np.array(trace.unmanaged_bytes or 0, np.int64)
+        columns = np.array(rows, dtype=np.int64).reshape(-1, 10).T.copy()
+        return Periods(
+            np.array(trace.ops, dtype=np.float64),
+            load,
+            tensor=columns[0],
+            nbytes=columns[1],
+            after=columns[2],
+            before=columns[3],
+            returns=columns[4] > 0,
+            persistent=columns[5] > 0,
+            version=columns[6],
+            last_version=columns[7],
+            dies_before=columns[8],
+            accumulates=columns[9] > 0,
+        )
+
+    def __len__(self) -> int:
+        return len(self.tensor)
 
     @property
-    def peak(self) -> int:
-        return int(self.nbytes.max())
+    def count(self) -> int:
+        """Of the ops."""
+        return len(self.load)
 
-    def _slices(self, start: int, stop: int) -> list[NDArray[np.int64]]:
-        count = len(self.nbytes)
-        return [self.nbytes[start:stop], self.nbytes[max(0, start - count) : max(0, stop - count)]]
+    @cached_property
+    def starts(self) -> Floats:
+        """When each op of two steps starts if nothing stalls, and when the last ends."""
+        return running_total(self.op_seconds)
 
-    def add(self, start: int, stop: int, nbytes: int) -> None:
-        for part in self._slices(start, stop):
-            part += nbytes
+    @property
+    def ideal_seconds(self) -> float:
+        return float(self.starts[self.count])
 
-    def ops_above(self, start: int, stop: int, nbytes: int) -> NDArray[np.intp]:
-        return start + np.flatnonzero(np.concatenate(self._slices(start, stop)) > nbytes)
+    def load_without(self, chosen: Flags) -> Ints:
+        """The load if each chosen period is spent away from its first op to its last."""
+        return self.load - stacked(
+            self.after[chosen] + 1, self.before[chosen], self.nbytes[chosen], self.count
+        )
 
+    def sum_within(self, values: Floats | Flags) -> Floats:
+        """For each period, the sum of `values` over its ops."""
+        total = running_total(values)
+        return total[self.before] - total[self.after + 1]
 
-def idle_periods(trace: Trace) -> Iterator[Period]:
-    """Every period with at least one op in it; each tensor's come together and in order."""
-    count = len(trace.ops)
-    for tensor in trace.tensors:
-        runs = _busy_runs(tensor)
-        if not runs:
-            if tensor.persistent:
-                yield Period(tensor, -1, count, returns=False, changed=False)
-            continue
-        gaps = [(last, first, True) for (_, last), (first, _) in pairwise(runs)]
-        if tensor.persistent:
-            gaps.append((runs[-1][1], runs[0][0] + count, True))
-        elif tensor.lives_until is not None:
-            gaps.append((runs[-1][1], tensor.lives_until + 1, False))
-        gaps = [gap for gap in gaps if gap[1] - gap[0] > 1]
-        writes = [*tensor.writes, *(op - count for op in tensor.writes)] if tensor.persistent else None
-        previous = gaps[-1][0] - count if gaps and tensor.persistent else -1
-        for after, before, returns in gaps:
-            changed = any(previous < op <= after for op in writes or tensor.writes)
-            yield Period(tensor, after, before, returns, changed or (writes is None and previous < 0))
-            previous = after
+    def writing(self, indices: Ints) -> Flags:
+        """Of these periods, in rising order, those in which the tensor has changed since it last left."""
+        if not len(indices):
+            return np.zeros(0, dtype=np.bool_)
+        version, firsts = self.version[indices], run_starts(self.tensor[indices])
+        previous = np.concatenate((version[:1], version[:-1]))
+        lasts = np.concatenate((firsts[1:], [len(indices)])) - 1
+        last_step = version[lasts] - self.last_version[indices[lasts]]
+        previous[firsts] = np.where(self.persistent[indices[firsts]], last_step, -1)
+        return version > previous
 
 
-def _busy_runs(tensor: TraceTensor) -> list[tuple[int, int]]:
+def running_total(values: Floats | Flags) -> Floats:
+    """The sum of `values` before each op of two steps, and after the last."""
+    return np.concatenate(([0.0], values, values)).cumsum()
+
+
+def run_starts(values: Ints) -> Ints:
+    """Where each run of equal values begins."""
+    return np.concatenate(([True], values[1:] != values[:-1])).nonzero()[0]
+
+
+def stacked(starts: Ints, stops: Ints, nbytes: Ints, count: int) -> Ints:
+    """For each op, the bytes of the ranges that hold it."""
+    changes = np.zeros(2 * count + 1, dtype=np.int64)
+    np.add.at(changes, starts, nbytes)
+    np.subtract.at(changes, stops, nbytes)
+    total: Ints = changes.cumsum()
+    return total[:count] + total[count:-1]
+
+
+def _lives(tensor: TraceTensor, count: int) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
+    """Each range of ops in which the tensor exists, with the runs in which it cannot leave."""
     runs: list[tuple[int, int]] = []
-    for first, last in sorted([*((op, op) for op in tensor.uses), *tensor.held]):
-        if runs and first <= runs[-1][1]:
+    for first, last in sorted([*zip(tensor.uses, tensor.uses, strict=True), *tensor.held]):
+        if runs and first <= runs[-1][1] + 1:
             runs[-1] = (runs[-1][0], max(last, runs[-1][1]))
         else:
             runs.append((first, last))
-    return runs
+    if tensor.persistent:
+        yield 0, count, runs
+        return
+    if tensor.absent:
+        if early := [run for run in runs if run[0] < tensor.absent[0]]:
+            yield early[0][0], tensor.absent[0], early
+        runs = runs[len(early) :]
+    if runs:
+        yield runs[0][0], max(runs[-1][1], tensor.lives_until or 0) + 1, runs

@@ -1,165 +1,127 @@
-"""The swap planner: which idle periods are spent away, and when each tensor leaves and returns.
+"""The swap planner: which blocks are recomputed, and which idle periods are spent in which tier."""
 
-Transfers only hide behind compute if there is room for tensors on their way out and in, and that room
-is bought by evicting more. So the planner tries a few amounts of it, starting from none, and keeps the
-plan that the simulator finds cheapest.
-"""
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 
-import heapq
-from collections import defaultdict
-from itertools import groupby
+from tierd.errors import SettingError, unknown
+from tierd.plan import recompute, search
+from tierd.plan.bound import least_seconds
+from tierd.plan.drafts import Problem
+from tierd.plan.periods import Periods
+from tierd.plan.policies import Policy
+from tierd.plan.trace import Link, Plan, Trace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tierd.plan import simulate
-from tierd.plan.periods import Load, Period, idle_periods
-from tierd.plan.trace import Link, Move, Plan, Trace
-
-_ROOM_FRACTIONS = (0.0, 0.03, 0.06, 0.12, 0.25, 0.4)
-"""Of the memory that the planner controls."""
-_WRITE_WEIGHT = 3.0
-"""A write wears the drive, so it counts as this many reads when periods are ranked."""
-_TRAFFIC_COST = 0.1
-"""A second of hidden transfer is worth avoiding for this many seconds of stall."""
-_LEAD = 3.0
-"""A prefetch starts early enough for a link that is this many times slower than measured."""
+THOROUGH = 6.0
+"""The effort for a person who can wait a second or so. A job that waits for its plan uses 1."""
+_SKETCH_WORK = 8_000
+"""Sets of blocks to compare, times the trace's tensors."""
+_FEWEST_SKETCHES, _MOST_SKETCHES = 6, 32
 
 
-def plan_swaps(trace: Trace, memory_bytes: int, link: Link | None) -> Plan:
-    """Keep `trace` within `memory_bytes`, or as near to it as any plan can."""
-    trace.check()
-    unplanned = Load.of(trace)
-    ideal = float(sum(trace.ops))
-    if unplanned.peak <= memory_bytes or link is None:
-        return Plan(ideal, ideal, unplanned.peak)
-
-    periods = [period for period in idle_periods(trace) if period.tensor.bytes]
-    starts = np.concatenate([[0.0], np.tile(trace.ops, 2).cumsum()])
-    sizes = {tensor.id: tensor.bytes for tensor in trace.tensors}
-    controlled = max(0, memory_bytes - min(trace.unmanaged_bytes, default=0))
-    best: tuple[float, Plan] | None = None
-    for fraction in _ROOM_FRACTIONS:
-        load = Load(unplanned.nbytes.copy())
-        chosen = _choose(trace, periods, load, memory_bytes - int(fraction * controlled))
-        moves = _schedule(periods, chosen, load, memory_bytes, starts, link)
-        seconds = simulate.step_seconds(trace, moves, link)
-        written = sum(sizes[move.tensor] for move in moves if move.writes)
-        read = sum(sizes[move.tensor] for move in moves if move.fetch_at is not None)
-        traffic = written / link.write_bytes_per_second + read / link.read_bytes_per_second
-        cost = seconds + _TRAFFIC_COST * traffic
-        if best is None or cost < best[0]:
-            away = sum(sizes[name] for name in {move.tensor for move in moves})
-            best = cost, Plan(seconds, ideal, load.peak, moves, away, written)
-        if seconds <= ideal * (1 + 1e-9):
-            break
-    assert best is not None
-    return best[1]
-
-
-def _choose(trace: Trace, periods: list[Period], load: Load, target_bytes: int) -> set[Period]:
-    """Pick periods until `load` is within `target_bytes`, and take them off it."""
-    count = len(trace.ops)
-    over = (np.array(trace.ops) + 1e-9) * (load.nbytes > target_bytes)
-    seconds_over = np.concatenate([[0.0], np.tile(over, 2).cumsum()])
-
-    def rank(period: Period) -> tuple[bool, float]:
-        # A gradient that accumulates would be written again for each micro-batch, so it goes last.
-        accumulates = period.tensor.kind == "gradient" and period.after < max(period.tensor.writes, default=0)
-        relief = seconds_over[period.before] - seconds_over[period.after + 1]
-        return accumulates, -relief / (0.1 + period.returns + _WRITE_WEIGHT * period.changed)
-
-    ranked = sorted(periods, key=rank)
-    opening = defaultdict[int, list[tuple[int, int]]](list)
-    for place, period in enumerate(ranked):
-        opening[period.after + 1].append((place, period.before))
-        if period.before > count:
-            opening[0].append((place, period.before - count))
-
-    chosen: set[Period] = set()
-    open_now: list[tuple[int, int]] = []
-    for op in range(count):
-        for entry in opening.get(op, ()):
-            heapq.heappush(open_now, entry)
-        while load.nbytes[op] > target_bytes and open_now:
-            place, before = heapq.heappop(open_now)
-            if before > op and (period := ranked[place]) not in chosen:
-                chosen.add(period)
-                load.add(period.after + 1, period.before, -period.tensor.bytes)
-
-    for period in reversed(ranked):  # Later picks can make an earlier one needless.
-        ops = period.after + 1, period.before
-        if period in chosen and not len(load.ops_above(*ops, target_bytes - period.tensor.bytes)):
-            chosen.remove(period)
-            load.add(*ops, period.tensor.bytes)
-    return chosen
-
-
-def _needing_writes(periods: list[Period], chosen: set[Period]) -> set[Period]:
-    """The chosen periods before which the tensor has changed since it last left."""
-    writing = set()
-    for _, group in groupby(periods, key=lambda period: period.tensor.id):
-        own = list(group)
-        changed = False
-        for period in own * (2 if own[0].tensor.persistent else 1):
-            changed |= period.changed
-            if changed and period in chosen:
-                writing.add(period)
-                changed = False
-    return writing
-
-
-def _schedule(
-    periods: list[Period],
-    chosen: set[Period],
-    load: Load,
+def plan_swaps(
+    trace: Trace,
     memory_bytes: int,
-    starts: NDArray[np.float64],
-    link: Link,
-) -> tuple[Move, ...]:
-    """Spend the free memory on time: first for each write, then for reads, then for queued writes."""
-    ordered = sorted((period for period in periods if period in chosen), key=lambda period: period.after)
-    writing = _needing_writes(periods, chosen)
-    gone = {period: period.after + 1 for period in ordered}
-    fetch = {period: period.before for period in ordered}
+    links: Sequence[Link],
+    policy: Policy | str = Policy.DEFAULT,
+    effort: float = 1.0,
+) -> Plan:
+    """Keep `trace` within `memory_bytes`, or as near to it as the tiers allow.
 
-    def linger(period: Period, until_seconds: float) -> None:
-        wanted = min(int(np.searchsorted(starts, until_seconds)), fetch[period] - 1)
-        if wanted > gone[period]:
-            full = load.ops_above(gone[period], wanted, memory_bytes - period.tensor.bytes)
-            stop = int(full[0]) if len(full) else wanted
-            load.add(gone[period], stop, period.tensor.bytes)
-            gone[period] = stop
+    `effort` scales the default policy's search. Only that policy recomputes.
+    """
+    trace.check()
+    _check(links)
+    if policy not in tuple(Policy):
+        raise unknown("policy", policy, Policy)
+    problem = Problem(Periods.of(trace), min(memory_bytes, 1 << 62), links)
+    plan = _moves_only(trace, problem, Policy(policy), effort)
+    is_ideal = plan.peak_bytes <= memory_bytes and plan.step_seconds <= plan.ideal_seconds
+    if not trace.blocks or policy != Policy.DEFAULT or is_ideal:
+        return plan
 
-    writes = [(p, p.tensor.bytes / link.write_bytes_per_second) for p in ordered if p in writing]
-    for period, seconds in writes:
-        linger(period, starts[period.after + 1] + seconds)
-
-    reads = sorted((period for period in ordered if period.returns), key=lambda period: period.before)
-    start_by, latest = {}, float("inf")
-    for period in reversed(reads):
-        latest = min(latest, starts[period.before]) - _LEAD * period.tensor.bytes / link.read_bytes_per_second
-        start_by[period] = latest
-    for period in reads:
-        wanted = max(int(np.searchsorted(starts, start_by[period], "right")) - 1, gone[period] + 1)
-        full = load.ops_above(wanted, period.before, memory_bytes - period.tensor.bytes)
-        fetch[period] = int(full[-1]) + 1 if len(full) else min(wanted, period.before)
-        load.add(fetch[period], period.before, period.tensor.bytes)
-
-    link_free = 0.0
-    for period, seconds in writes:
-        link_free = max(link_free, starts[period.after + 1]) + _LEAD * seconds
-        linger(period, link_free)
-
-    return tuple(
-        Move(
-            period.tensor.id,
-            link.tier,
-            period.after,
-            gone[period],
-            fetch[period] if period.returns else None,
-            period.before if period.returns else None,
-            period in writing,
+    everything = frozenset(block.id for block in trace.blocks)
+    for chosen in dict.fromkeys((_promising_blocks(trace, problem, effort), everything)):
+        names = _in_order(trace, chosen)
+        changed = recompute.apply(trace, names)
+        other = replace(problem, periods=Periods.of(changed))
+        hopeless = plan.peak_bytes <= memory_bytes and (
+            least_seconds(other.periods, other.memory_bytes, links) > plan.step_seconds
         )
-        for period in sorted(ordered, key=lambda period: period.before)
-    )
+        if names and not hopeless:
+            rival = _moves_only(changed, other, Policy.DEFAULT, effort)
+            rival = replace(rival, ideal_seconds=plan.ideal_seconds, recomputed=names)
+            plan = min(
+                plan, rival, key=lambda p: (max(p.peak_bytes, memory_bytes), p.step_seconds, p.written_bytes)
+            )
+    return plan
+
+
+def _check(links: Sequence[Link]) -> None:
+    if len({link.tier for link in links}) < len(links):
+        raise SettingError("Two links lead to the same tier.")
+    for link in links:
+        if not (0 < link.read_bytes_per_second < math.inf and 0 < link.write_bytes_per_second < math.inf):
+            raise SettingError(f"The speeds of {link.tier} must be above 0.")
+
+
+def _has_moves_to_plan(problem: Problem) -> bool:
+    return bool(problem.links and len(problem.periods) and problem.periods.load.max() > problem.memory_bytes)
+
+
+def _moves_only(trace: Trace, problem: Problem, policy: Policy, effort: float) -> Plan:
+    periods = problem.periods
+    if not _has_moves_to_plan(problem):
+        return Plan(periods.ideal_seconds, periods.ideal_seconds, int(periods.load.max()))
+    if policy is Policy.DEFAULT:
+        return problem.plan(trace, search.best_draft(problem, effort))
+    return problem.plan(trace, search.by_policy(problem, policy))
+
+
+def _in_order(trace: Trace, names: frozenset[str]) -> tuple[str, ...]:
+    return tuple(block.id for block in trace.blocks if block.id in names)
+
+
+def _promising_blocks(trace: Trace, problem: Problem, effort: float) -> frozenset[str]:
+    """Find how many of the cheapest blocks to recompute, then try single changes, by quick plans."""
+
+    @cache
+    def outcome(names: frozenset[str]) -> tuple[int, float, int]:
+        other = replace(problem, periods=Periods.of(recompute.apply(trace, _in_order(trace, names))))
+        if not _has_moves_to_plan(other):
+            over = max(0, int(other.periods.load.max()) - problem.memory_bytes)
+            return over, other.periods.ideal_seconds, len(names)
+        draft = search.sketch(other)
+        return draft.overshoot[0], draft.cost_seconds, len(names)
+
+    sizes = {tensor.id: tensor.bytes for tensor in trace.tensors}
+    starts = problem.periods.starts
+    worth = {
+        block.id: sum(sizes[name] for name in block.drops)
+        / (block.seconds + 1e-9)
+        # Of blocks that are alike, the one that frees its memory for longer goes first.
+        * (starts[block.at] - starts[block.last + 1] + 1e-9) ** 0.25
+        for block in trace.blocks
+    }
+    ranked = sorted(worth, key=lambda name: -worth[name])
+    budget = effort * min(_MOST_SKETCHES, _SKETCH_WORK / max(1, len(trace.tensors)))
+
+    def best_of(choices: Iterable[Iterable[str]]) -> frozenset[str]:
+        return min(map(frozenset, choices), key=outcome)
+
+    best, stride = frozenset(ranked[: len(ranked) // 2]), len(ranked) // 2 + 1
+    while stride > 1 and outcome.cache_info().currsize < max(_FEWEST_SKETCHES, budget):
+        stride = (stride + 1) // 2
+        best = best_of(ranked[: max(0, len(best) + step)] for step in (0, -stride, stride))
+
+    # Blocks that are spaced out leave the links the time to move those between them.
+    in_order, wanted = [block.id for block in sorted(trace.blocks, key=lambda block: block.first)], len(best)
+    for reach in (len(in_order), (len(in_order) + wanted) // 2):
+        best = best_of((best, (in_order[place * reach // wanted] for place in range(wanted))))
+
+    for place in sorted(range(len(ranked)), key=lambda place: abs(place - wanted + 0.5)):
+        if outcome.cache_info().currsize >= budget:
+            break
+        best = best_of((best, best ^ {ranked[place]}))
+    return best

@@ -6,6 +6,9 @@ from typing import Literal
 
 from tierd.errors import SettingError
 
+_MOST_BYTES = 1 << 60
+"""Sums of sizes must fit in 64 bits."""
+
 
 @dataclass(frozen=True)
 class TraceTensor:
@@ -23,6 +26,24 @@ class TraceTensor:
     """Runs of ops, first and last, during which it cannot leave."""
     lives_until: int | None = None
     """The last op in which it takes memory, where that is after its last use."""
+    absent: tuple[int, int] | None = None
+    """The ops, first and last, in which it does not exist because its block is recomputed."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Ops `first` to `last` are a forward pass that can run again at the start of op `at`."""
+
+    id: str
+    first: int
+    last: int
+    at: int
+    seconds: float
+    drops: tuple[str, ...]
+    """The tensors that it makes again, which need not exist between `last` and `at`."""
+    needs: tuple[str, ...]
+    """Its inputs and weights."""
+    scratch_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,30 +53,90 @@ class Trace:
     tensors: tuple[TraceTensor, ...]
     unmanaged_bytes: tuple[int, ...] = ()
     """For each op, the most memory that is in none of `tensors`."""
+    blocks: tuple[Block, ...] = ()
     format: Literal["tierd-trace"] = "tierd-trace"
     version: Literal[1] = 1
 
     def check(self) -> None:
         count = len(self.ops)
-        if not count or not all(math.isfinite(s) and s >= 0 for s in self.ops):
-            raise SettingError("A trace needs at least one op, and each op's seconds must be 0 or more.")
+        if not count:
+            raise SettingError("ops: a trace needs at least one op.")
+        for op, seconds in enumerate(self.ops):
+            if not 0 <= seconds < math.inf:
+                raise SettingError(f"ops[{op}]: {seconds} is not a number of seconds, 0 or more.")
         if self.unmanaged_bytes and len(self.unmanaged_bytes) != count:
             raise SettingError(f"unmanaged_bytes must have one entry for each of the {count} ops.")
-        if len({tensor.id for tensor in self.tensors}) != len(self.tensors):
-            raise SettingError("Two tensors of the trace have the same id.")
-        for tensor in self.tensors:
-            ops = [*tensor.uses, *tensor.writes, *(op for run in tensor.held for op in run)]
-            if tensor.bytes < 0 or not all(0 <= op < count for op in [*ops, tensor.lives_until or 0]):
-                raise SettingError(f"Tensor {tensor.id!r} has a negative size, or an op outside the trace.")
+        tensors: dict[str, TraceTensor] = {}
+        for index, tensor in enumerate(self.tensors):
+            if fault := "id: an earlier tensor has it too" if tensor.id in tensors else _fault(tensor, count):
+                raise SettingError(f"tensors[{index}].{fault} (tensor {tensor.id!r}).")
+            tensors[tensor.id] = tensor
+        if sum(tensor.bytes for tensor in self.tensors) + max(self.unmanaged_bytes, default=0) > _MOST_BYTES:
+            raise SettingError("tensors: their bytes add up to more than an exbibyte. Check the unit.")
+        self._check_blocks(tensors)
+
+    def _check_blocks(self, tensors: dict[str, TraceTensor]) -> None:
+        taken = {name for block in self.blocks for name in block.needs}
+        ids = set()
+        for index, block in enumerate(self.blocks):
+            if block.id in ids:
+                raise SettingError(f"blocks[{index}].id: an earlier block is named {block.id!r} too.")
+            if fault := _block_fault(block, len(self.ops), tensors, taken):
+                raise SettingError(f"blocks[{index}].{fault} (block {block.id!r}).")
+            ids.add(block.id)
+            taken.update(block.drops)
+
+
+def _fault(tensor: TraceTensor, count: int) -> str | None:
+    if tensor.bytes < 0:
+        return f"bytes: {tensor.bytes} is negative"
+    for field, ops in (
+        ("uses", tensor.uses),
+        ("writes", tensor.writes),
+        ("held", tensor.held and [op for run in tensor.held for op in run]),
+        ("lives_until", tensor.lives_until and [tensor.lives_until]),
+        ("absent", tensor.absent),
+    ):
+        for op in ops or ():
+            if not 0 <= op < count:
+                return f"{field}: there is no op {op}; the ops are 0 to {count - 1}"
+    return None
+
+
+def _block_fault(block: Block, count: int, tensors: dict[str, TraceTensor], taken: set[str]) -> str | None:
+    if not 0 <= block.first <= block.last < block.at < count:
+        return f"at: 0 <= first <= last < at < {count} must hold"
+    if not 0 <= block.seconds < math.inf:
+        return f"seconds: {block.seconds} is not a number of seconds, 0 or more"
+    if not 0 <= block.scratch_bytes <= _MOST_BYTES:
+        return f"scratch_bytes: {block.scratch_bytes} is not a size"
+    for field, names in (("drops", block.drops), ("needs", block.needs)):
+        for name in names:
+            if name not in tensors:
+                return f"{field}: there is no tensor {name!r}"
+    for name in block.drops:
+        if name in taken or tensors[name].persistent:
+            return f"drops: {name!r} is persistent, or a block needs it, or another drops it"
+        if any(block.last < op < block.at for op in tensors[name].uses):
+            return f"drops: {name!r} is used between op {block.last} and op {block.at}"
+    return None
 
 
 @dataclass(frozen=True)
 class Link:
-    """The way to a tier. Reads and writes share it."""
+    """The way to a tier."""
 
     tier: str
+    """`host` or `nvme:K`."""
     read_bytes_per_second: float
     write_bytes_per_second: float
+    shared: bool = False
+    """Reads and writes take turns. Otherwise one of each runs at once."""
+    capacity_bytes: int | None = None
+
+    @property
+    def is_drive(self) -> bool:
+        return self.tier != "host"
 
 
 @dataclass(frozen=True)
@@ -80,7 +161,11 @@ class Plan:
     peak_bytes: int
     """Above the limit if no plan can meet it."""
     moves: tuple[Move, ...] = ()
-    away_bytes: int = 0
-    """The size of all the tensors that move."""
+    host_bytes: int = 0
+    """The most that the host tier holds."""
+    nvme_bytes: int = 0
+    """The most that each drive holds, added up."""
     written_bytes: int = 0
-    """In each step."""
+    """To drives, in each step."""
+    recomputed: tuple[str, ...] = ()
+    """The ids of blocks. The moves refer to the trace that `recompute.apply` gives for them."""

@@ -82,16 +82,14 @@ class Pool:
                 self.drives[path].unsaved_bytes += max(0, uses[path].written_bytes - before.written_bytes)
         account.drives = uses
 
-    def link(self) -> Link | None:
+    def links(self) -> tuple[Link, ...]:
         """The drives as one link, since a job spreads its tensors over all of them."""
         speeds = [drive.speed for drive in self.drives.values()]
         if not speeds:
-            return None
-        return Link(
-            "nvme:0",
-            sum(speed.read_bytes_per_second for speed in speeds),
-            sum(speed.write_bytes_per_second for speed in speeds),
-        )
+            return ()
+        read = sum(speed.read_bytes_per_second for speed in speeds)
+        write = sum(speed.write_bytes_per_second for speed in speeds)
+        return (Link("nvme:0", read, write, shared=True),)
 
     def jobs(self) -> tuple[JobStatus, ...]:
         return tuple(account.status for account in self.accounts)

@@ -60,7 +60,7 @@ class Peer:
                 pool.note(account, request)
                 await self._send(protocol.Noted())
             case protocol.PlanRequest() if account:
-                plan = await asyncio.to_thread(plan_swaps, request.trace, request.memory_bytes, pool.link())
+                plan = await asyncio.to_thread(plan_swaps, request.trace, request.memory_bytes, pool.links())
                 await self._send(protocol.Planned(plan))
             case _:
                 raise DaemonError(f"A {request.type} message is out of place. A job says hello first, once.")
