@@ -142,13 +142,13 @@ def chain(tensors: int) -> Trace:
 
 
 def planning_times() -> None:
-    rows = [("tensors", "activations, one link", "model state, three links")]
+    rows = [("tensors", "activations, one drive", "model state, three links")]
     for tensors in (20, 400, 10_000, 100_000):
         layers, cells = tensors // 20, []
         state = Transformer(layers * 50_000_000, layers, 2).trace(4096, 150e12, 1e12)
         for trace in (chain(tensors), state):
             peak = int(Periods.of(trace).load.max())
-            links = three_links(peak // 4) if trace is state else LINKS[:1]
+            links = three_links(peak // 4) if trace is state else LINKS[1:]
             start = time.process_time()
             plan = plan_swaps(trace, peak * 6 // 10, links)
             cells.append(f"{time.process_time() - start:.3f} s")

@@ -49,7 +49,7 @@ def check_plan(trace: Trace, plan: Plan, links: Sequence[Link], memory_bytes: in
                 _add(device, move.gone_before, _back_at(move, tensor, count), -tensor.nbytes)
                 must_write = _has_changed(tensor, move, previous, moves[-1])
                 _require(move.writes == must_write, f"{move} should have writes={must_write}")
-            first = 0 if tensor.persistent else moves[0].evict_after
+            first = 0 if tensor.persistent else moves[0].evict_after + 1
             _add(below[moves[0].tier], first, tensor.lives[-1].stop, tensor.nbytes)
 
     loads = [own + other for own, other in zip(accumulate(device), other_bytes, strict=False)]

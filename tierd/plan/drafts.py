@@ -9,11 +9,11 @@ import numpy as np
 from tierd.plan import tiers
 from tierd.plan.cover import Ranking, cover
 from tierd.plan.periods import Flags, Ints, Periods
-from tierd.plan.schedule import schedule
+from tierd.plan.schedule import Slowdowns, schedule
 from tierd.plan.simulate import Routes, Timing, replay
 from tierd.plan.trace import Link, Move, Plan, Trace
 
-GENEROUS = (1.0, 3.0, math.inf)
+GENEROUS = ((1.0, 1.0), (3.0, 3.0), (math.inf, math.inf))
 """Slowdowns to schedule for: the measured speed first, then a noisy link, then all that memory allows."""
 _WEAR_COST = 0.02
 """A second of writing to a drive is worth avoiding for this many seconds of stall."""
@@ -47,7 +47,7 @@ class Problem:
         nothing = np.zeros(len(self.periods), dtype=np.bool_)
         return cover(self.periods, ranking, target_bytes, nothing, ~nothing)
 
-    def draft(self, chosen: Flags, spread: tiers.Spread, slowdowns: Sequence[float]) -> Draft:
+    def draft(self, chosen: Flags, spread: tiers.Spread, slowdowns: Slowdowns) -> Draft:
         periods, links = self.periods, self.links
         chosen, indices, writing, placed = self._fit(chosen, spread)
         order = (periods.before[indices] % periods.count).argsort(kind="stable")

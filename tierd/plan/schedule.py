@@ -14,6 +14,9 @@ from tierd.plan.periods import Floats, Ints, Periods, stacked
 from tierd.plan.simulate import Routes, Timing
 from tierd.plan.trace import Link
 
+Slowdowns = Sequence[tuple[float, float]]
+"""For writes and for reads: how many times slower than measured a link is allowed to be."""
+
 
 @dataclass(frozen=True, eq=False)
 class _Queue:
@@ -65,7 +68,7 @@ class _Queue:
 
 
 def schedule(
-    periods: Periods, routes: Routes, links: Sequence[Link], spare: Ints, slowdowns: Sequence[float]
+    periods: Periods, routes: Routes, links: Sequence[Link], spare: Ints, slowdowns: Slowdowns
 ) -> tuple[Timing, Ints]:
     """Serve the links' needs at each of `slowdowns` in turn. Returns the timing, and the memory it takes."""
     queues = _queues(periods, routes, links)
@@ -81,8 +84,8 @@ def schedule(
         granted[int(queue.backwards), queue.moves] = ops
         np.subtract(left, taken, out=left)
 
-    for turn, slowdown in enumerate(slowdowns):
-        wants = [(queue, queue.wanted_ops(slowdown)) for queue in queues]
+    for turn, by_direction in enumerate(slowdowns):
+        wants = [(queue, queue.wanted_ops(by_direction[queue.backwards])) for queue in queues]
         if turn == 0:
             offers = [offer(queue, wanted, spare) for queue, wanted in wants]
             asked = sum((taken for _, taken in offers), np.zeros_like(spare))

@@ -71,7 +71,7 @@ class _Search:
         self._bound_seconds = least_seconds(problem.periods, problem.memory_bytes, problem.links)
         self._ceiling_seconds = math.inf
         """The fastest published policy's step. Wear is traded for time only below it."""
-        self._slowdowns = (2.0,) if any(link.shared for link in problem.links) else (1.0,)
+        self._slowdowns = [(2.0, 2.0) if any(link.shared for link in problem.links) else (1.0, 1.0)]
         self._seen: set[tuple[bytes, str]] = set()
         self._random = random.Random(0)
         self._rank = policies.by_relief
@@ -83,6 +83,8 @@ class _Search:
 
     def try_rankings(self) -> None:
         for rank in (policies.by_next_use, policies.by_length):
+            if self._tries() < _OTHER_DRAFTS / 4 and (self._is_near_bound() or rank is policies.by_length):
+                return
             chosen = self._seed(rank(self._periods, self._target_bytes), self._target_bytes)
             if self._try(chosen, self.best.spread):
                 self._rank = rank
@@ -178,9 +180,14 @@ class _Search:
     def loosen(self) -> None:
         """Real links are noisy, so take the most generous timing that costs nothing."""
         best = self.best
-        for slowdowns in (GENEROUS, (2.0, math.inf), (*self._slowdowns, 3.0), (*self._slowdowns, 2.2)):
+        allowed_seconds = min(max(best.step_seconds, self._ceiling_seconds), best.step_seconds * (1 + 1e-9))
+        # An early fetch can hold up a more urgent transfer. A lingering write never can.
+        for slowdowns in (
+            GENEROUS,
+            *([*self._slowdowns, (math.inf, reads)] for reads in (math.inf, 3.0, 0.0)),
+        ):
             draft = self._problem.draft(best.chosen, best.spread, slowdowns)
-            if self._key(draft) <= self._key(best):
+            if draft.overshoot <= best.overshoot and draft.step_seconds <= allowed_seconds:
                 self.best = draft
                 return
 

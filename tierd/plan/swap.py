@@ -36,26 +36,38 @@ def plan_swaps(
     if policy not in tuple(Policy):
         raise unknown("policy", policy, Policy)
     problem = Problem(Periods.of(trace), min(memory_bytes, 1 << 62), links)
-    plan = _moves_only(trace, problem, Policy(policy), effort)
-    is_ideal = plan.peak_bytes <= memory_bytes and plan.step_seconds <= plan.ideal_seconds
-    if not trace.blocks or policy != Policy.DEFAULT or is_ideal:
-        return plan
+    if trace.blocks and policy == Policy.DEFAULT:
+        return _with_blocks(trace, problem, effort)
+    return _moves_only(trace, problem, Policy(policy), effort)
 
-    everything = frozenset(block.id for block in trace.blocks)
-    for chosen in dict.fromkeys((_promising_blocks(trace, problem, effort), everything)):
+
+def _with_blocks(trace: Trace, problem: Problem, effort: float) -> Plan:
+    """The best of recomputing nothing, everything and the blocks that look most promising."""
+    memory_bytes, links, ideal_seconds = problem.memory_bytes, problem.links, problem.periods.ideal_seconds
+    plans: dict[frozenset[str], Plan] = {}
+
+    def attempt(chosen: frozenset[str]) -> None:
         names = _in_order(trace, chosen)
         changed = recompute.apply(trace, names)
         other = replace(problem, periods=Periods.of(changed))
-        hopeless = plan.peak_bytes <= memory_bytes and (
-            least_seconds(other.periods, other.memory_bytes, links) > plan.step_seconds
+        to_beat = min(
+            (p.step_seconds for p in plans.values() if p.peak_bytes <= memory_bytes), default=math.inf
         )
-        if names and not hopeless:
-            rival = _moves_only(changed, other, Policy.DEFAULT, effort)
-            rival = replace(rival, ideal_seconds=plan.ideal_seconds, recomputed=names)
-            plan = min(
-                plan, rival, key=lambda p: (max(p.peak_bytes, memory_bytes), p.step_seconds, p.written_bytes)
-            )
-    return plan
+        if chosen not in plans and least_seconds(other.periods, memory_bytes, links) <= to_beat * (1 + 1e-9):
+            plan = _moves_only(changed, other, Policy.DEFAULT, effort)
+            plans[chosen] = replace(plan, ideal_seconds=ideal_seconds, recomputed=names)
+
+    if least_seconds(problem.periods, memory_bytes, links) <= ideal_seconds * (1 + 1e-9):
+        attempt(frozenset())
+        if (plan := plans[frozenset()]).peak_bytes <= memory_bytes and plan.step_seconds <= ideal_seconds:
+            return plan
+    attempt(_promising_blocks(trace, problem, effort))
+    attempt(frozenset())
+    attempt(frozenset(block.id for block in trace.blocks))
+    return min(
+        plans.values(),
+        key=lambda p: (max(p.peak_bytes, memory_bytes), p.step_seconds, p.written_bytes, len(p.recomputed)),
+    )
 
 
 def _check(links: Sequence[Link]) -> None:

@@ -52,7 +52,7 @@ class Copies:
         return Copies(
             periods.tensor[firsts],
             periods.nbytes[firsts],
-            np.where(lasting, 0, periods.after[firsts]),
+            np.where(lasting, 0, periods.after[firsts] + 1),
             periods.dies_before[firsts],
             lasting,
             np.add.reduceat(writing.astype(np.int64), places),
