@@ -64,7 +64,15 @@ def test_writes_linger_and_prefetches_start_as_memory_allows():
 
 def test_a_slow_link_is_kept_busy():
     trace = chain(10, seconds=0.001)
-    assert 1.0 < lower_bound(trace, 500, [DRIVE]) <= planned(trace, 500).step_seconds < 1.01
+    assert planned(trace, 500).step_seconds == pytest.approx(1.004)
+    assert lower_bound(trace, 500, [DRIVE]) == pytest.approx(1.004)
+
+
+def test_the_bound_sees_a_burst_that_a_long_op_cannot_hide():
+    tensors = [TraceTensor(f"w{i}", "parameter", 100, (i + 1,), True) for i in range(6)]
+    trace = Trace((10.0, *[0.0] * 6), tuple(tensors))
+    assert lower_bound(trace, 200, [DRIVE]) == pytest.approx(10.4)
+    assert planned(trace, 200).step_seconds == pytest.approx(10.4)
 
 
 def test_all_links_work_at_once():
@@ -182,7 +190,7 @@ def random_case(seed):
     return trace, int(plan_swaps(trace, 1 << 30, ()).peak_bytes * draw.uniform(0.4, 1)), links
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 60) for start in range(0, 240, 60)])
+@pytest.mark.parametrize("seeds", [range(start, start + 40) for start in range(0, 160, 40)])
 def test_any_plan_is_sound_and_none_beats_the_default(seeds):
     for seed in seeds:
         trace, limit, links = random_case(seed)

@@ -40,7 +40,7 @@ def published(policy: Policy, periods: Periods, memory_bytes: int, links: Sequen
         return periods.sum_within(seconds * load)
 
     def benefit(load: Ints) -> Floats:
-        # A period removes no more than its size from each op's excess; the mean excess stands for each.
+        # At each op a period removes the lesser of its size and the excess; the lesser sum is close to that.
         over_seconds = periods.sum_within(seconds * (load > memory_bytes))
         removed = np.minimum(over_seconds * periods.nbytes, area(np.maximum(load - memory_bytes, 0)))
         return np.asarray(removed / transfer_seconds)
