@@ -64,7 +64,7 @@ class Peer:
                     plan_swaps,
                     request.trace,
                     request.memory_bytes,
-                    request.links[0] if request.links else None,
+                    request.links,
                 )
                 await self._send(protocol.Planned(plan))
             case _:
