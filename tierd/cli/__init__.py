@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tierd.cli import demo, serve, status
+from tierd.cli import demo, plan, serve, status
 from tierd.errors import TierdError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(status.status)
 app.command()(demo.demo)
+app.add_typer(plan.app, name="plan")
 
 
 def main() -> None:
