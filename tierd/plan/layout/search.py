@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,7 +20,9 @@ SEARCH_SECONDS = 15.0
 # The skyline search takes memory in the square of the count, and time in up to its cube.
 _SKYLINE_BUFFERS = 2000
 # An early mistake is seldom undone by backtracking, so many short attempts beat a long one.
-_DEAD_ENDS = (30, 60, 120, 240)
+_DEAD_ENDS = (50, 150, 400)
+# Reordering is quick and makes the first gains, but seldom the last.
+_TURNS_PER_REORDERING = 8
 
 
 def lay_out(buffers: Sequence[Buffer], seconds: float = SEARCH_SECONDS, *, seed: int = 0) -> tuple[int, ...]:
@@ -73,33 +75,31 @@ class _Search:
     def _lower(self, part: Part, spans: Spans) -> None:
         """Try layouts until one is lower than the part's own, or time is up."""
         height_bytes = self._top_bytes(part) - part.base_bytes
-        if len(spans) <= _SKYLINE_BUFFERS:
-            layouts = self._skylines(spans, self._peak_bytes - part.base_bytes, height_bytes)
-        else:
-            layouts = self._reorderings(spans)
-        for offsets in layouts:
-            if (offsets + spans.size_bytes).max() < height_bytes:
+        skyline = Skyline(spans, self._rng) if len(spans) <= _SKYLINE_BUFFERS else None
+        for turn in itertools.count():
+            if time.monotonic() >= self._deadline:
+                return
+            if skyline is None or turn % _TURNS_PER_REORDERING == 0:
+                offsets = self._reordered(spans)
+            else:
+                capacity_bytes = self._aim_bytes(self._peak_bytes - part.base_bytes, height_bytes)
+                offsets = skyline.attempt(capacity_bytes, self._rng.choice(_DEAD_ENDS), self._deadline)
+            if offsets is not None and (offsets + spans.size_bytes).max() < height_bytes:
                 self._offsets[part.members] = part.base_bytes + offsets
                 return
 
-    def _skylines(self, spans: Spans, goal_bytes: int, height_bytes: int) -> Iterator[Integers]:
-        """Half of the attempts aim at the goal. It may be out of reach, so the others aim part of the way."""
-        skyline = Skyline(spans, self._rng)
-        while time.monotonic() < self._deadline:
-            share = self._rng.choice((1, self._rng.random() ** 2))
-            capacity_bytes = max(goal_bytes, height_bytes - 1 - int(share * (height_bytes - goal_bytes)))
-            offsets = skyline.attempt(capacity_bytes, self._rng.choice(_DEAD_ENDS), self._deadline)
-            if offsets is not None:
-                yield offsets
+    def _aim_bytes(self, goal_bytes: int, height_bytes: int) -> int:
+        """Half of the time, the goal. It may be out of reach, so otherwise a step, mostly a small one."""
+        share = self._rng.choice((1, self._rng.random() ** 2))
+        return max(goal_bytes, height_bytes - 1 - int(share * (height_bytes - goal_bytes)))
 
-    def _reorderings(self, spans: Spans) -> Iterator[Integers]:
-        """The rule again, in orders that give more or less weight to a long life."""
-        while True:
-            merit = spans.size_bytes * (spans.upper - spans.lower) ** self._rng.expovariate(1)
-            order = (-merit).argsort(kind="stable")
-            offsets = np.zeros_like(order)
-            for index, offset in zip(order, best_fit(spans, order), strict=True):
-                if time.monotonic() >= self._deadline:
-                    return
-                offsets[index] = offset
-            yield offsets
+    def _reordered(self, spans: Spans) -> Integers | None:
+        """Best fit again, in an order that gives some weight to a long life. None at the deadline."""
+        merit = np.log(spans.size_bytes) + self._rng.expovariate(1) * np.log(spans.upper - spans.lower)
+        order = (-merit).argsort(kind="stable")
+        offsets = np.zeros_like(order)
+        for index, offset in zip(order, best_fit(spans, order), strict=True):
+            if time.monotonic() >= self._deadline:
+                return None
+            offsets[index] = offset
+        return offsets
