@@ -53,7 +53,20 @@ def read_buffers(data: bytes) -> BufferFile:
         except SettingError as error:
             raise SettingError(f"row {row.number}, {error}") from None
         buffers.append(buffer)
+    if _ends_in_a_total(buffers):
+        raise SettingError(
+            f"row {sheet.rows[-1].number}, id: {buffers[-1].id!r} is the sum of the rows above. "
+            "Delete the row or, if it is a buffer, rename it."
+        )
     return BufferFile(sheet, tuple(buffers))
+
+
+def _ends_in_a_total(buffers: Sequence[Buffer]) -> bool:
+    return (
+        len(buffers) > 2
+        and buffers[-1].id.strip().casefold() in ("total", "grand total", "sum")
+        and buffers[-1].size == sum(buffer.size for buffer in buffers[:-1])
+    )
 
 
 def _buffer(sheet: Sheet, row: Row, decimal_comma: bool) -> Buffer:

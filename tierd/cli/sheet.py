@@ -39,8 +39,10 @@ class Sheet:
 def read_sheet(data: bytes, required: Sequence[str], optional: Sequence[str] = ()) -> Sheet:
     """The named columns are found in any order and case, and get the spelling given here."""
     text = _decode(data)
-    delimiter, header_number = _find_header(text, required)
-    first, *rows = (row for row in _rows(text, delimiter) if row.number >= header_number)
+    delimiter, found = _find_header(text, required)
+    # A header typed as "id, lower, upper" shows that the space is part of the delimiter.
+    spaced = all(cell.startswith(" ") for cell in found.cells[1:])
+    first, *rows = (row for row in _rows(text, delimiter, spaced) if row.number >= found.number)
     known = [*required, *optional]
     header = [_name(cell) if _name(cell) in known else cell for cell in first.cells]
     for name in known:
@@ -76,38 +78,37 @@ def _decode(data: bytes) -> str:
     raise SettingError("this is not text in a known encoding. Save it as CSV in UTF-8.")
 
 
-def _find_header(text: str, required: Sequence[str]) -> tuple[str, int]:
-    """The delimiter, and the number of the first row that holds all the required names."""
+def _find_header(text: str, required: Sequence[str]) -> tuple[str, Row]:
+    """The delimiter, and the first row that holds all the required names."""
     head = "\n".join(re.split(r"\r\n?|\n", text[: csv.field_size_limit()])[:_TITLE_LINES])
     candidates = [
-        ([name for name in required if name not in map(_name, cells)], number, delimiter)
+        ([name for name in required if name not in map(_name, cells)], Row(number, tuple(cells)), delimiter)
         for delimiter in _DELIMITERS
-        for number, cells in enumerate(_reader(head, delimiter, strict=False), start=1)
+        for number, cells in enumerate(csv.reader(io.StringIO(head), delimiter=delimiter), start=1)
         if _filled(cells)
     ]
     advice = f"Start it with the header {','.join(required)}."
     if not candidates:
         raise SettingError(f"the file is empty. {advice}")
-    missing, number, delimiter = min(candidates, key=lambda found: (len(found[0]), found[1]))
+    missing, row, delimiter = min(candidates, key=lambda found: (len(found[0]), found[1].number))
     if missing:
-        raise SettingError(f"row {number}: there is no column named {' or '.join(missing)}. {advice}")
-    return delimiter, number
+        raise SettingError(f"row {row.number}: there is no column named {' or '.join(missing)}. {advice}")
+    return delimiter, row
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
+def _rows(text: str, delimiter: str, spaced: bool) -> Iterator[Row]:
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     number = 0
     try:
-        for number, cells in enumerate(_reader(text, delimiter, strict=True), start=1):
+        for number, cells in enumerate(reader, start=1):
             if _filled(cells):
                 yield Row(number, tuple(cells))
     except csv.Error as error:
         raise SettingError(
             f"row {number + 1}: a field cannot be read ({error}). Check that its quotes are closed."
         ) from None
-
-
-def _reader(text: str, delimiter: str, *, strict: bool) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict)
 
 
 def _name(cell: str) -> str:
