@@ -97,7 +97,7 @@ class _Search:
         """Best fit again, in an order that gives some weight to a long life. None at the deadline."""
         merit = np.log(spans.size_bytes) + self._rng.expovariate(1) * np.log(spans.upper - spans.lower)
         order = (-merit).argsort(kind="stable")
-        offsets = np.zeros_like(order)
+        offsets = np.zeros(len(spans), np.int64)
         for index, offset in zip(order, best_fit(spans, order), strict=True):
             if time.monotonic() >= self._deadline:
                 return None
