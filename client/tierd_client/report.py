@@ -64,7 +64,8 @@ class Reporter:
         self._announced = True
         link, daily = self._runtime.link, self._daily_bytes(plan)
         line = (
-            f"tierd: {printable(link.job.name)} is planned: device {format_size(plan.peak_bytes)}, host {format_size(plan.host_bytes)}, "
+            f"tierd: {printable(link.job.name)} is planned: device {format_size(plan.peak_bytes)}, "
+            f"host {format_size(plan.host_bytes)}, "
             f"nvme {format_size(plan.nvme_bytes)}; predicted step {plan.step_seconds:.3g} s; "
             f"drive writes {format_size(daily)} per day"
         )

@@ -32,6 +32,12 @@ def away_bytes(job):
     return stats["host_bytes"] + stats["nvme_bytes"]
 
 
+def busy():
+    """Hold a real GPU's current stream back. The simulated one lags by itself."""
+    if ON_GPU and not SIMULATED:
+        torch.cuda._sleep(20_000_000)
+
+
 def new_job(**options):
     return tierd_client.Job(device=DEVICE, **options)
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from tests.client.harness import bits, mlp, new_job, squeeze, train
 from tests.support import MIB
+from tierd_client.hooks import traits
 
 pytestmark = pytest.mark.on("sim")
 WIDTH = 272
@@ -33,12 +34,8 @@ def plain():
 def test_training_has_the_same_bits_for_every_seed(first_seed, monkeypatch, daemon):
     from tests.sim import machine, native
 
-    for name in (
-        "units",
-        "hooks.state",
-        "hooks.activations",
-        "hooks.pipeline",
-    ):  # Many units, from a tiny model.
+    monkeypatch.setattr(traits, "find", lambda *_, **__: traits.Traits(True, True, 2.0))  # To save time.
+    for name in ("units", "hooks.state", "hooks.activations", "hooks.pipeline"):  # For many units.
         monkeypatch.setattr(f"tierd_client.{name}.SMALL_BYTES", 1 << 16)
         monkeypatch.setattr(f"tierd_client.{name}.PACK_BYTES", 1 << 16)
     for seed in range(first_seed, first_seed + 8):

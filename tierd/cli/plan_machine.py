@@ -41,8 +41,7 @@ def machine_links(socket: Path | None, wants_host: bool) -> list[tuple[Link, str
 def _daemon_host(status: Status) -> tuple[Link, str]:
     capacity = status.tiers.host.capacity_bytes
     for device in status.devices:
-        read = getattr(device, "from_host_bytes_per_second", None)
-        write = getattr(device, "to_host_bytes_per_second", None)
+        read, write = device.from_host_bytes_per_second, device.to_host_bytes_per_second
         if read and write:
             return Link("host", read, write, capacity_bytes=capacity), "measured by the daemon"
     return _assumed_host(capacity), _ASSUMED_SPEED

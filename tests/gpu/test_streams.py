@@ -1,0 +1,321 @@
+"""Copies, compute and the allocator stay in order, however far behind the GPU is.
+
+Each test leaves the GPU with work that only a wait can get done. `make mutants` relies on them.
+"""
+
+import contextlib
+import functools
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tierd_client
+from tests.client.harness import (
+    DEVICE,
+    SIMULATED,
+    assert_same_bits,
+    bits,
+    busy,
+    mlp,
+    new_job,
+    randn,
+    room,
+    squeeze,
+    train,
+    with_adam,
+)
+from tests.support import MIB
+from tierd_client import private
+
+COUNT = MIB // 4 + 3
+TIERS = ["host", "nvme"]
+
+
+@pytest.fixture(autouse=True)
+def _lagging(_client):
+    if SIMULATED:
+        from tests.sim import native
+
+        native.seed(0, 0.0)
+
+
+@pytest.fixture
+def job():
+    """As between planned steps, when no hook sees an op."""
+    job = new_job(host_memory="8MiB")
+    job._runtime.pacer._watch(False)
+    return job
+
+
+def late(value, count=COUNT):
+    """A tensor whose producer has not run yet."""
+    busy()
+    return torch.full((count,), float(value), device=DEVICE)
+
+
+def start_to_evict(job, tensor, tier):
+    job.pin(tensor)
+    member = job._runtime.member(tensor)
+    member.pinned, member.unit.tier = False, tier
+    job._runtime.residency.evict(member.unit, force=True)
+    assert member.unit.state.name == "LEAVING"
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize("tier", TIERS)
+def test_an_eviction_follows_its_producer_and_compute_follows_the_fetch(tier, verify):
+    job, tensor = new_job(verify=verify), late(1)
+    job.evict(tensor, tier)
+    assert job.where(tensor) == tier
+    late(2)  # Its block is free at once, and the fetch lands in it.
+    assert tensor.eq(1).all()
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_block_is_not_reused_while_a_copy_reads_it(job, tier):
+    tensor = late(1)
+    address = private.first_address(tensor)
+    job._runtime.mover.engine.pause()
+    start_to_evict(job, tensor, tier)
+    del tensor
+    job.stats()
+    assert private.first_address(late(2)) != address
+    job._runtime.mover.engine.resume()
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_tensor_wanted_while_it_leaves_can_be_written(job, tier):
+    tensor = late(1, 4 * COUNT)
+    start_to_evict(job, tensor, tier)
+    assert tensor.add_(1).eq(2).all()
+    job.evict(tensor, tier)
+    assert tensor.eq(2).all()
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_fetch_that_is_called_off_does_not_land_in_another_tensor(job, tier):
+    tensor = late(1, 4 * COUNT)
+    job.evict(tensor, tier)
+    job.prefetch(tensor)
+    job.evict(tensor)
+    other = late(2, 4 * COUNT)
+    assert tensor.eq(1).all() and other.eq(2).all()
+
+
+def test_a_host_extent_is_not_reused_while_a_copy_reads_it():
+    job, tensor = new_job(host_memory="2MiB"), late(1)
+    job.evict(tensor, "host")
+    busy()
+    result = tensor + 1
+    del tensor
+    job.stats()
+    stored = job.put(np.full(COUNT, 7, np.float32))
+    assert result.eq(2).all() and (stored.get() == 7).all() and job.stats()["written_bytes"] == 0
+
+
+def test_closing_waits_for_copies_before_it_unpins(job):
+    tensor = late(1)
+    job.evict(tensor, "host")
+    busy()
+    result = tensor + 1
+    job.close()
+    assert result.eq(2).all()
+
+
+def test_a_fetch_is_repeated_if_its_copy_was_written_meanwhile(job):
+    model = nn.Linear(512, 512, bias=False).to(DEVICE)
+    job.attach(model).evict(model, "nvme")
+    copy = model.state_dict()["weight"].untyped_storage()
+    job.prefetch(model)
+    job._runtime.residency.wait(job._runtime.member(model.weight).unit.passage)
+    private.as_bytes(copy).zero_()
+    assert not model.weight.any()
+
+
+@pytest.mark.parametrize("host_memory", ["8MiB", 0])
+def test_stored_arrays_follow_their_producer_and_keep_their_memory(host_memory):
+    job = new_job(host_memory=host_memory)
+    stored = job.put(late(1))
+    late(2)
+    assert stored.get().eq(1).all()
+    stored.prefetch()
+    stored.free()
+    assert job.stats()["host_bytes"] == job.stats()["nvme_bytes"] == 0
+
+
+def test_pieces_are_read_and_written_in_order():
+    def build():
+        return with_adam(nn.Linear(1024, 1024))
+
+    loop = functools.partial(train, steps=2, rows=2, width=1024)
+    assert assert_same_bits(build, loop, room_bytes=MIB, host_memory="64MiB")["written_bytes"] == 0
+
+
+# Several streams
+
+
+def test_an_eviction_follows_a_producer_on_another_stream(job):
+    side, tensor = torch.cuda.Stream(), late(1)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        job.prefetch(tensor)
+        job.evict(late(0))
+        busy()
+        tensor.add_(1)
+    job.evict(tensor, "host")
+    assert tensor.eq(2).all()
+
+
+@pytest.mark.parametrize("seen_before", [False, True])
+def test_a_fetch_on_one_stream_holds_back_the_others(job, seen_before):
+    side, layer = torch.cuda.Stream(), nn.Linear(512, 512).to(DEVICE).requires_grad_(False)
+    x = randn(2, 512)
+    expected = bits(layer(x))
+    job.attach(layer)
+    with torch.cuda.stream(side) if seen_before else contextlib.nullcontext():
+        job.evict(layer, "host")
+    busy()
+    job.pin(layer)
+    with torch.cuda.stream(side):
+        assert bits(layer(x)) == expected
+
+
+def test_a_block_is_not_freed_under_a_reader_on_another_stream(job):
+    side, tensor = torch.cuda.Stream(), late(1)
+    job.evict(tensor, "host")
+    with torch.cuda.stream(side):
+        job.pin(tensor)
+        busy()
+        result = tensor + 1
+    job.evict(tensor)  # Unchanged, so nothing is copied and nothing is waited for.
+    late(5)
+    with torch.cuda.stream(side):
+        assert result.eq(2).all()
+
+
+def test_a_tensor_lands_in_a_block_of_the_stream_that_made_it(job):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        tensor = late(1)
+        job.evict(tensor, "host")
+    job.pin(tensor)
+    with torch.cuda.stream(side):
+        busy()
+        result = tensor + 1
+    del tensor
+    late(5)
+    with torch.cuda.stream(side):
+        assert result.eq(2).all()
+
+
+def test_a_model_trains_on_a_stream_that_is_not_the_default():
+    def loop(model, optimizer):
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            losses = train(model, optimizer, width=512)
+        torch.cuda.current_stream().wait_stream(side)
+        return losses
+
+    assert assert_same_bits(lambda: with_adam(mlp(512, 2)), loop)["written_bytes"] > 0
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
+def test_a_model_trains_on_the_second_gpu_beside_a_job_on_the_first(daemon):
+    def run(index, attach):
+        torch.manual_seed(0)
+        model = mlp(512, 2, f"cuda:{index}")
+        optimizer, x = torch.optim.Adam(model.parameters()), torch.ones(8, 512, device=f"cuda:{index}")
+        job = attach and squeeze(tierd_client.attach(model, optimizer))
+        for _ in range(3):
+            model(x).square().mean().backward()
+            optimizer.step()
+        return job, bits(model)
+
+    (first, _), (second, result) = run(0, True), run(1, True)
+    assert result == run(1, False)[1] and second.stats()["written_bytes"] > 0
+    assert torch.cuda.current_device() == 0 and first.stats()["device"] != second.stats()["device"]
+    assert second.stats()["device"] == f"GPU-{torch.cuda.get_device_properties(1).uuid}"
+
+
+# Ops in flight
+
+
+class Reader(nn.Module):
+    """Its ops take weights that no scope holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.other = nn.Linear(512, 512), nn.Linear(512, 512)
+
+    def forward(self, x):
+        x = self.first(x).tanh()
+        weight = self.other.weight
+        weight.shape, weight.sum()
+        return weight * x + weight.addcmul(x, x.exp())
+
+
+def test_a_weight_does_not_leave_in_the_middle_of_its_op():
+    assert_same_bits(lambda: with_adam(Reader()), functools.partial(train, steps=5, rows=512, width=512))
+
+
+def test_a_gradient_stays_until_autograd_has_added_to_it(job):
+    layer = nn.Linear(512, 512, bias=False).to(DEVICE)
+    job.attach(layer)
+    x = torch.ones(1, 512, device=DEVICE)
+    for _ in range(4):
+        layer(x).sum().backward()
+    layer.weight.register_hook(lambda _: job._runtime.budget.make_room(1 << 40))
+    layer(x).sum().backward()
+    assert not job._runtime.pacer.watched and layer.weight.grad.eq(5).all()
+
+
+def test_a_saved_tensor_stays_while_its_node_unpacks_the_next():
+    class Product(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = mlp(depth=1), mlp(depth=2)
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.last(x.sin() * x.cos())
+
+    assert_same_bits(lambda: with_adam(Product()), functools.partial(train, rows=2048), offload="activations")
+
+
+def test_a_storage_whose_object_is_held_stays(job):
+    tensor = late(1)
+    storage = tensor.untyped_storage()
+    with pytest.raises(tierd_client.TierdError, match="shares its memory"):
+        job.evict(tensor)
+    assert storage.nbytes() == tensor.nbytes
+
+
+# Running ahead
+
+
+def test_ahead_of_the_gpu_a_plan_still_prefetches_within_the_limit_and_never_stops_the_device(monkeypatch):
+    model, optimizer = with_adam(mlp(depth=24))
+    job = tierd_client.attach(model, optimizer, memory=(limit := room(44)), host_memory="1GiB")
+    train(model, optimizer, 4, 8192)
+    residency, requested = job._runtime.residency, []
+    prefetch = residency.prefetch
+
+    def noting(unit):
+        if unit.state.name == "AWAY":
+            requested.append((unit.holds, threading.current_thread() is threading.main_thread()))
+        prefetch(unit)
+
+    monkeypatch.setattr(residency, "prefetch", noting)
+    flushes = job._runtime.device.flushes()
+    if SIMULATED:
+        from tests.sim import native
+
+        stops = native.device_synchronizations()
+    train(model, optimizer, 2, 8192)
+    assert not SIMULATED or native.device_synchronizations() == stops
+    assert len(requested) > 20 and set(requested) == {(0, False)}
+    assert job._runtime.device.flushes() == flushes and job.stats()["peak_bytes"] <= limit
