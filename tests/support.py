@@ -86,3 +86,17 @@ def resident_bytes():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_info().rss
+
+
+def slow_writes(monkeypatch, seconds=0.3):
+    """Each write to a drive ends `seconds` after its bytes are taken. Returns those begun and those ended."""
+    begun, ended, pwritev = [], [], os.pwritev
+
+    def slow(*arguments):
+        begun.append(nbytes := pwritev(*arguments))
+        time.sleep(seconds)
+        ended.append(nbytes)
+        return nbytes
+
+    monkeypatch.setattr(os, "pwritev", slow)
+    return begun, ended

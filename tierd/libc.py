@@ -17,7 +17,7 @@ _libc.free.argtypes = (_address,)
 _libc.fallocate.argtypes = (_int, _int, _offset, _offset)
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-MAP_FIXED = 0x10
+MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
 MADV_PAGEOUT, MADV_POPULATE_READ = 21, 22
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 _KEEP_SIZE_AND_PUNCH = 0x03

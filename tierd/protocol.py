@@ -11,7 +11,8 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from tierd.errors import DaemonError
-from tierd.plan.trace import Link, Plan, Trace
+from tierd.plan.live import Solution, Task
+from tierd.plan.trace import Link, Trace
 from tierd.sizes import MIB, Limit, format_size
 from tierd.status import DeviceStatus, DriveStatus, IoPath, JobFigures, JobStatus, Status
 
@@ -91,16 +92,55 @@ class Noted:
 
 @dataclass(frozen=True)
 class PlanRequest:
-    trace: Trace
-    memory_bytes: Bytes
-    links: tuple[Link, ...]
+    """The answer is `Planned`."""
+
+    task: Task
+    present: Solution | None = None
+    is_shown: bool = False
+    """Its trace is the one that `tierd trace` saves."""
+    fingerprint: str | None = None
+    """Under which to keep it for the job's next run, with `labels`, which only the job reads."""
+    labels: str = ""
     type: Literal["plan_request"] = "plan_request"
 
 
 @dataclass(frozen=True)
 class Planned:
-    plan: Plan
+    solution: Solution
     type: Literal["planned"] = "planned"
+
+
+@dataclass(frozen=True)
+class RecallRequest:
+    """The answer is `Recalled`, if an earlier run has left a plan."""
+
+    fingerprint: str
+    memory_bytes: Bytes
+    links: tuple[Link, ...]
+    type: Literal["recall_request"] = "recall_request"
+
+
+@dataclass(frozen=True)
+class Recalled:
+    task: Task
+    solution: Solution
+    labels: str
+    type: Literal["recalled"] = "recalled"
+
+
+@dataclass(frozen=True)
+class TraceRequest:
+    job: str
+    """Its id or its name."""
+    type: Literal["trace_request"] = "trace_request"
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The answer to `TraceRequest`. A job that rejoins sends one too, and gets `Noted`."""
+
+    trace: Trace
+    type: Literal["traced"] = "traced"
 
 
 @dataclass(frozen=True)
@@ -122,8 +162,8 @@ class Refused:
     type: Literal["refused"] = "refused"
 
 
-Request = Hello | LeaseRequest | Report | PlanRequest | StatusRequest
-Reply = Welcome | Lease | Noted | Planned | StatusReply | Refused
+Request = Hello | LeaseRequest | Report | PlanRequest | RecallRequest | TraceRequest | Traced | StatusRequest
+Reply = Welcome | Lease | Noted | Planned | Recalled | Traced | StatusReply | Refused
 _MESSAGES: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="type")])
 
 

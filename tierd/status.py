@@ -71,6 +71,7 @@ class JobFigures:
     written_bytes: int = 0
     evicted_bytes: int = 0
     fetched_bytes: int = 0
+    recomputed_bytes: int = 0
     stall_seconds: float = 0.0
     hook_seconds: float = 0.0
 

@@ -69,8 +69,9 @@ class Budget:
 
     def shed_spares(self, nbytes: int) -> None:
         """Keep only the spares that leave `nbytes` truly free."""
-        if self._residency.spares.nbytes:
-            self._residency.spares.shed(self.free_bytes() - nbytes - _CUSHION_BYTES)
+        spares = self._residency.spares
+        if spares.nbytes or spares.arena:
+            spares.shed(self.free_bytes() - nbytes - _CUSHION_BYTES)
 
     def make_landing_room(self, nbytes: int, ahead_bytes: int = 0) -> None:
         """Like `make_room`, but the room may be spares. Call `shed_spares` once the reads have theirs."""

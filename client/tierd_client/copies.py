@@ -45,13 +45,17 @@ def source_fault(member: Member) -> str | None:
 
 def judge(member: Member, mover: Mover) -> Copy:
     """What a resident member's copy is worth."""
-    if not member.copy_is_current or (member.home and mover.should_rehouse(member.home, member.unit.tier)):
+    if not member.copy_is_current or (member.home and _is_misplaced(member.home, member.unit, mover)):
         return Copy.STALE
     if (window := source_window(member)) and window.in_use:
         return Copy.STALE if window.was_written() else Copy.CURRENT
     if member.flagged and private.is_unwritten(storage_of(member)):
         return Copy.CURRENT
     return Copy.STALE if member.digest is None else Copy.UNSURE
+
+
+def _is_misplaced(home: Home, unit: Unit, mover: Mover) -> bool:
+    return mover.should_rehouse(home, unit.tier, unit.host_slot)
 
 
 def home_of(member: Member) -> Home:
@@ -89,22 +93,25 @@ def fault(read: Passage, members: Sequence[Member]) -> str | None:
 def house(members: Sequence[Member], mover: Mover, units: Iterable[Unit]) -> None:
     """Give members one home to be written to: the one that they have, if they have it to themselves."""
     regions = [(private.address(storage_of(member)), member.nbytes) for member in members]
-    home, tier = members[0].home, members[0].unit.tier
+    home, unit = members[0].home, members[0].unit
     if (
         home
         and home.count == len(members)
         and all(member.home is home for member in members)
         and mover.can_rewrite(home, [member.offset for member in members], regions)
-        and not mover.should_rehouse(home, tier)
+        and not _is_misplaced(home, unit, mover)
     ):
         return
     del home
+    for member in members:  # Its new place may overlap the old.
+        if member.home and member.home.tier == HOST:
+            member.home = member.shadow = None
     try:
-        home, offsets = mover.place(regions, tier)
+        home, offsets = mover.place(regions, unit.tier, unit.host_slot)
     except DriveError:
         if not free_host_copies(units):
             raise
-        home, offsets = mover.place(regions, tier)
+        home, offsets = mover.place(regions, unit.tier, unit.host_slot)
     for member, offset in zip(members, offsets, strict=True):
         if (window := source_window(member)) and window.in_use:
             member.left_source = window

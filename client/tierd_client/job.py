@@ -78,6 +78,7 @@ class Job:
         runtime.pacer.on_planned = self._reporter.announce
         link.report = self._reporter.report
         link.claims = lambda: [lease.claim() for lease in runtime.mover.leases()]
+        link.trace = lambda: runtime.pacer.repertoire.shown
         link.flush()
         process.OPEN[runtime] = self.close
         _jobs.add(self)
@@ -165,6 +166,7 @@ class Job:
             with self._locked():
                 self._reporter.warns_of_overshoot = False
                 runtime.device.keep_within(None)
+                self._training.blocks.recompute_all()
                 for unit in list(runtime.roster.units):
                     runtime.residency.want(unit)
             self.close()

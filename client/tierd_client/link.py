@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from tierd import protocol
 from tierd.connection import ANSWER_SECONDS, Connection, RefusedError
 from tierd.errors import DaemonError
+from tierd.plan.trace import Trace
 from tierd.sizes import Limit
 
 log = logging.getLogger("tierd")
@@ -30,6 +31,7 @@ class Link:
         self.host_capacity_bytes = welcome.host_capacity_bytes
         self.report: Callable[[], protocol.Report] | None = None
         self.claims: Callable[[], Sequence[protocol.LeaseRequest]] = tuple
+        self.trace: Callable[[], Trace | None] = lambda: None
         self._hello = replace(hello, memory=Limit(self.job.memory_limit_bytes))
         self._path = connection.path
         self._connection: Connection | None = connection
@@ -112,6 +114,8 @@ class Link:
             for claim in self.claims():
                 with contextlib.suppress(RefusedError):  # The new daemon may have other drives.
                     connection.ask(claim, protocol.Lease)
+            if trace := self.trace():
+                connection.ask(protocol.Traced(trace), protocol.Noted)
         except DaemonError:
             self.close_socket()
             raise

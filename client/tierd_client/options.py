@@ -30,6 +30,7 @@ class Options:
     drives: tuple[DriveSetting, ...] | None
     offload: frozenset[Kind]
     device: torch.device | None
+    recompute: bool
     step_in_backward: bool
     master_weights: bool
     verify: bool
@@ -63,6 +64,7 @@ class Options:
             drives=tuple(map(DriveSetting.parse, listed(given["drives"]))) if "drives" in given else None,
             offload=frozenset(OFFLOADS[name] for name in offload),
             device=_device(given["device"]) if "device" in given else None,
+            recompute=typed("recompute", bool, "True or False", False),
             step_in_backward=typed("step_in_backward", bool, "True or False", False),
             master_weights=typed("master_weights", bool, "True or False", False),
             verify=typed("verify", bool, "True or False", False),

@@ -36,6 +36,7 @@ NEEDED = (
     "_C._dispatch_tls_set_dispatch_key_included",
     "_C._ExcludeDispatchKeyGuard",
     "_C.DisableTorchFunctionSubclass",
+    "_C._DisableAutocast",
     "nn.utils.clip_grad._clip_grads_with_norm_",
     "utils._foreach_utils._foreach_supported_types",
     "optim.Optimizer.profile_hook_step",
@@ -351,6 +352,36 @@ def op_effects(op: Any) -> tuple[bool, tuple[int, ...]]:
         i for i, a in enumerate(schema.arguments) if a.alias_info is not None and a.alias_info.is_write
     )
     return creates and op.namespace == "aten", tuple(written)
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call changes, with the running statistics that its schema is silent about."""
+    found: list[Any] = []
+    for position, name in _written_arguments(op):
+        value = args[position] if position < len(args) else kwargs.get(name)
+        found += value if isinstance(value, list | tuple) else [value]
+    if found and (flag := _training_flag(op)) is not None and not args[flag]:
+        return []
+    return [value for value in found if isinstance(value, Tensor)]
+
+
+@functools.cache
+def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    names = [argument.name for argument in op._schema.arguments]
+    statistics = () if "backward" in op.__name__ else ("running_mean", "running_var")
+    return tuple((i, name) for i, name in enumerate(names) if i in op_effects(op)[1] or name in statistics)
+
+
+@functools.cache
+def _training_flag(op: Any) -> int | None:
+    """Its position, for an op that writes only statistics, and those only in training."""
+    names = [argument.name for argument in op._schema.arguments]
+    return names.index("training") if "training" in names and not op_effects(op)[1] else None
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = _C._DisableAutocast()
+    return context
 
 
 _PASSED_THROUGH = ("detach", "alias", "lift_fresh", "view", "t", "transpose.int", "expand", "slice.Tensor")

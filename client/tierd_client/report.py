@@ -42,6 +42,7 @@ class Reporter:
             written_bytes=sum(use.written_bytes for use in drives),
             evicted_bytes=residency.evicted_bytes,
             fetched_bytes=residency.fetched_bytes,
+            recomputed_bytes=residency.recomputed_bytes,
             stall_seconds=residency.stalls.total_seconds,
             hook_seconds=max(0.0, runtime.shield.seconds - residency.blocked_seconds),
         )
@@ -99,6 +100,7 @@ class Reporter:
             ("on drives", format_size(status.nvme_bytes)),
             ("evicted", format_size(status.evicted_bytes)),
             ("fetched", format_size(status.fetched_bytes)),
+            *([("recomputed", self._recomputed(status))] if runtime.options.recompute else ()),
             (
                 "written",
                 format_size(status.written_bytes)
@@ -111,6 +113,14 @@ class Reporter:
             path = use.io_path + (f", since {use.io_path_reason}" if use.io_path_reason else "")
             rows.append(("drive", f"{lease.drive.path}: {lease.failure or path}"))
         return columns(rows)
+
+    def _recomputed(self, status: JobStatus) -> str:
+        refusals = self._training.blocks.refusals
+        if not refusals:
+            return format_size(status.recomputed_bytes)
+        name, reason = next(iter(refusals.items()))
+        others = f", nor {len(refusals) - 1} more" if len(refusals) > 1 else ""
+        return f"{format_size(status.recomputed_bytes)}; never {name}, since {reason}{others}"
 
     def _daily_bytes(self, plan: Plan) -> float:
         written = plan.written_bytes + self._runtime.residency.patched_bytes / max(1, self._training.steps)

@@ -10,14 +10,14 @@ I/O threads and copy streams only finish passages: every transition happens here
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from tierd.drive.engine import Action
 from tierd.errors import DriveError
 from tierd_client import copies, guard, private
 from tierd_client.backing import open_backing
 from tierd_client.copies import Copy, storage_of
-from tierd_client.devices.base import Device
+from tierd_client.devices.base import Device, Event
 from tierd_client.movers.mover import Mover
 from tierd_client.movers.passage import Passage
 from tierd_client.roster import Roster
@@ -35,10 +35,11 @@ class Residency:
         """See Note [Ops in flight]."""
         self.leaving: deque[Unit] = deque()
         self.landing_bytes = 0
-        self.evicted_bytes = self.fetched_bytes = 0
+        self.evicted_bytes = self.fetched_bytes = self.recomputed_bytes = 0
         self.patched_bytes = 0
         """Written a piece at a time, which no plan knows of."""
         self.stalls = Stopwatch()
+        self.on_stall: Callable[[Event, Event], None] | None = None
         self.blocked_seconds = 0.0
         """The loop's own waiting. A GPU computes through some of it."""
 
@@ -58,6 +59,8 @@ class Residency:
                 self._finish_leaving(unit)
         while self._roster.dead:
             self.forget(self._roster.dead.popleft().member)
+        if self.spares.arena:
+            self.spares.arena.collect()
 
     def _have_left(self) -> list[Unit]:
         found, stream_is_behind = [], False
@@ -75,6 +78,17 @@ class Residency:
             self.turn_back(member.unit)
         self._roster.remove(member)
         self._settle(member.unit)
+
+    def split(self, unit: Unit, members: Sequence[Member], key: Hashable) -> Unit:
+        """Give some of a unit's members a unit of their own."""
+        self.turn_back(unit)
+        other = self._roster.new_unit(key, unit.kind)
+        other.armed, other.last_used = unit.armed, unit.last_used
+        for member in members:
+            self._roster.move(member, other)
+        self._settle(unit)
+        self._settle(other)
+        return other
 
     # Out
 
@@ -298,10 +312,13 @@ class Residency:
             start, since = self._device.record(), time.perf_counter()
             self._mover.wait(passage, in_stream=in_stream)
             self.blocked_seconds += time.perf_counter() - since
-            self.stalls.add(start, self._device.record())
+            self.stalls.add(start, end := self._device.record())
+            if self.on_stall:
+                self.on_stall(start, end)
 
     def close(self) -> None:
         """Let go of everything. Away storages stay usable, and keep their extents."""
+        self.spares.wanted = False
         self.spares.shed(0)
         for unit in list(self._roster.units):
             self.turn_back(unit)

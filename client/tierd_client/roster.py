@@ -29,6 +29,11 @@ class Roster:
     def unit(self, key: Hashable, kind: Kind) -> Unit:
         return self.by_key.get(key) or self.new_unit(key, kind)
 
+    def rename(self, unit: Unit, key: Hashable) -> None:
+        if self.by_key.get(unit.key) is unit:
+            del self.by_key[unit.key]
+        unit.key, self.by_key[key] = key, unit
+
     def touch(self, unit: Unit) -> None:
         self.clock += 1
         unit.last_used = self.clock
@@ -65,6 +70,15 @@ class Roster:
             del self.units[unit]
             if unit.kind in (Kind.ACTIVATION, Kind.OTHER) and self.by_key.get(unit.key) is unit:
                 del self.by_key[unit.key]
+
+    def move(self, member: Member, unit: Unit) -> None:
+        """Its old unit must keep other members."""
+        for changed, nbytes in ((member.unit, -member.nbytes), (unit, member.nbytes)):
+            changed.nbytes += nbytes
+            changed.away_bytes += nbytes * member.away
+        member.unit.members.remove(member)
+        unit.members.append(member)
+        member.unit, self.units[unit] = unit, None
 
     def set_away(self, member: Member, away: bool) -> None:
         change = (away - member.away) * member.nbytes

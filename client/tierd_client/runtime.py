@@ -76,6 +76,14 @@ class Runtime:
         finally:
             unit.holds -= 1
 
+    def bring(self, unit: Unit) -> None:
+        """The same for a unit whose use has been counted."""
+        unit.holds += 1
+        try:
+            self.pacer.bring((unit,), 0, self.who())
+        finally:
+            unit.holds -= 1
+
     def inner_scope(self, units: Sequence[Unit]) -> Scope:
         """A scope for the calling function, within the current one."""
         outer = self.scopes.top

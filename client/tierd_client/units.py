@@ -26,6 +26,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from torch import Tensor, UntypedStorage
 
+from tierd.plan.slots import Slot
 from tierd.sizes import KIB, MIB
 from tierd_client import private
 
@@ -82,11 +83,15 @@ class Unit:
         self.members: list[Member] = []
         self.nbytes = self.away_bytes = 0
         self.state = State.RESIDENT
+        self.is_only_an_input = False
+        """Of a block that may be recomputed. Autograd has not saved it."""
         self.holds = 0
         self.last_used = 0
         self.armed = False
         self.tier: str | None = None
         """Where the plan or the user wants it when it is away."""
+        self.host_slot: Slot | None = None
+        self.landing_slot: Slot | None = None
         self.passage: Passage | None = None
         self.moving: list[Member] = []
         self.landing: list[Landing] = []
@@ -128,7 +133,7 @@ class Member:
         self.casts: list[Member] = []
         """On a GPU, autocast's copies of a weight. It uses them again with no hook but the weight's guard."""
         self.has_landed = False
-        """Its memory is the runtime's own, not what it came with."""
+        """Its memory is the runtime's own allocation, not what it came with."""
 
         self.home: Home | None = None
         self.offset = 0
@@ -190,6 +195,10 @@ class Member:
     def is_exposed(self) -> bool:
         """Whether a tensor without a guard can reach it."""
         return self.unknown_aliases() > 0 or (not self.is_on_gpu and bool(self.live_views()))
+
+    def is_only_saved(self) -> bool:
+        """Whether nothing but its handles can reach it."""
+        return not (self.visible or self.pinned) and self.unknown_aliases() <= 0
 
     def is_orphan(self) -> bool:
         if (

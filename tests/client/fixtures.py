@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import itertools
+import sys
 import zlib
 
 import pytest
@@ -13,6 +15,8 @@ from tierd.sizes import Limit
 from tierd_client import private, process, runtime
 from tierd_client.backing.spares import Spares
 
+_NUMBERS = itertools.count()
+
 
 @pytest.fixture(autouse=True)
 def _client(daemon, monkeypatch, request):
@@ -22,6 +26,7 @@ def _client(daemon, monkeypatch, request):
     """
     monkeypatch.setenv("TIERD_SOCKET", str(daemon.socket))
     monkeypatch.setattr(runtime, "_HOST_SHARE", Limit(3 * MIB))
+    monkeypatch.setattr(sys, "argv", [f"test-{next(_NUMBERS)}"])  # No test starts with another's plan.
     give = Spares.give
 
     def poisoned_give(self, storage, *, reusable):

@@ -268,16 +268,23 @@ def test_training_goes_on_after_ctrl_c_at_any_moment():
         model(x).square().mean().backward()
         return bits(model)
 
+    def interrupt(seconds, heard):
+        while not heard.wait(seconds):  # Python drops one that comes in a finalizer, and torch some others.
+            os.kill(os.getpid(), signal.SIGINT)
+            seconds = 5
+
     expected = gradients()
     with squeeze(tierd_client.attach(model)) as job:
         gradients()
         for delay in range(1, 40, 2):
-            timer = threading.Timer(delay / 1000, os.kill, (os.getpid(), signal.SIGINT))
+            heard = threading.Event()
+            sender = threading.Thread(target=interrupt, args=(delay / 1000, heard))
             with pytest.raises(KeyboardInterrupt):
-                timer.start()
+                sender.start()
                 for _ in range(200):
                     model(x).square().mean().backward()
-            timer.join()
+            heard.set()
+            sender.join()
             assert gradients() == expected
         assert job.stats()["fetched_bytes"] > 25 * MIB
         assert not any(unit.holds for unit in job._runtime.roster.units)

@@ -255,7 +255,7 @@ def test_detach_brings_everything_back_and_leaves_no_trace():
     before = traces()
     job = squeeze(tierd_client.attach(model, optimizer))
     train(model, optimizer)
-    assert job.where(model[0].weight) == "nvme"
+    job.evict(model)
     job.detach()
     assert traces() == before
     assert all(type(p) is nn.Parameter and p.untyped_storage().resizable() for p in model.parameters())

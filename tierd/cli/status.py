@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tierd import protocol
-from tierd.connection import find_daemon
-from tierd.errors import DaemonError
+from tierd.cli.running import SocketOption, running_daemon
 from tierd.sizes import format_size
 from tierd.status import Status
 from tierd.text import columns
@@ -18,13 +16,10 @@ from tierd.text import columns
 
 def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print what /v1/status returns.")] = False,
-    socket: Annotated[Path | None, typer.Option(help="The daemon's socket; also TIERD_SOCKET.")] = None,
+    socket: SocketOption = None,
 ) -> None:
     """Show the tiers, the drives and the jobs."""
-    connection = find_daemon(socket)
-    if connection is None:
-        raise DaemonError("No daemon is running. Start one with `tierd serve`, or pass --socket.")
-    with contextlib.closing(connection):
+    with contextlib.closing(running_daemon(socket)) as connection:
         found = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
     print(json.dumps(dataclasses.asdict(found), indent=2) if as_json else _describe(found))
 

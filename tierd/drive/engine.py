@@ -163,7 +163,10 @@ class Engine:
             if transfer.ready:
                 transfer.ready()
             if chunk:
-                written = transfer.carrier.move(transfer.action, chunk, staging)
+                meter = chunk[0].file.meter
+                gauge = meter.reads if transfer.action is Action.READ else meter.writes
+                with meter.moving(gauge, sum(span.nbytes for span in chunk)):
+                    written = transfer.carrier.move(transfer.action, chunk, staging)
         except Exception as cause:  # Whatever it was, the thread that waits must hear of it.
             error = _failure(transfer, chunk, cause)
 

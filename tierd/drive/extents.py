@@ -54,13 +54,15 @@ class Space:
     def reserved_end(self) -> int:
         return max(self._segment_ends.values(), default=0)
 
-    def end_of_next(self, nbytes: int) -> int:
-        """The grant that `allocate(nbytes)` needs."""
-        return self._holes[self._first_fit(nbytes)][0] + nbytes
+    def end_of_next(self, nbytes: int, floor: int = 0) -> int:
+        """The grant that `allocate` needs."""
+        return max(floor, self._holes[self._first_fit(nbytes, floor)][0]) + nbytes
 
-    def allocate(self, nbytes: int) -> Extent:
-        index = self._first_fit(nbytes)
-        start, stop = self._holes[index]
+    def allocate(self, nbytes: int, floor: int = 0) -> Extent:
+        """At the lowest offset that is `floor` or more."""
+        index = self._first_fit(nbytes, floor)
+        low, stop = self._holes[index]
+        start = max(low, floor)
         if start + nbytes > self.granted_bytes:
             raise DriveError(
                 f"{self.file.name} is full: this job may use {format_size(self.granted_bytes)} of it, "
@@ -68,7 +70,7 @@ class Space:
             )
         for segment in range(start // SEGMENT_BYTES, (start + nbytes - 1) // SEGMENT_BYTES + 1):
             self._preallocate(segment)
-        self._holes[index : index + 1] = [(start + nbytes, stop)] if start + nbytes < stop else []
+        self._holes[index : index + 1] = [(a, b) for a, b in ((low, start), (start + nbytes, stop)) if a < b]
         self._allocated_bytes += nbytes
         return Extent(self.file, start, nbytes, self._freed)
 
@@ -93,9 +95,11 @@ class Space:
                 libc.punch(self.file.fd, start, min(stop, end) - start)
         self.file.close()
 
-    def _first_fit(self, nbytes: int) -> int:
+    def _first_fit(self, nbytes: int, floor: int) -> int:
         self._merge_freed()
-        return next(index for index, (start, stop) in enumerate(self._holes) if stop - start >= nbytes)
+        holes = self._holes
+        first = max(0, bisect.bisect(holes, (floor, _ENDLESS)) - 1)
+        return next(i for i in range(first, len(holes)) if holes[i][1] - max(floor, holes[i][0]) >= nbytes)
 
     def _merge_freed(self) -> None:
         while self._freed:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from tierd import libc
+from tierd.drive.meter import Meter
 
 BLOCK_BYTES = max(4096, libc.PAGE_BYTES)
 """Direct I/O needs addresses, offsets and lengths that are multiples of this."""
@@ -19,6 +20,7 @@ class DriveFile:
         self.name = name
         self.buffered_reason: str | None = None
         self.written_bytes = 0
+        self.meter = Meter()
         try:
             self._set_direct(True)
         except OSError as error:

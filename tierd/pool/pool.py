@@ -8,7 +8,8 @@ from typing import get_args
 from tierd import __version__, machine
 from tierd.config import Settings
 from tierd.drive import disks
-from tierd.errors import DriveError
+from tierd.errors import DriveError, SettingError
+from tierd.plan.trace import Trace
 from tierd.pool.devices import CPU, Devices
 from tierd.pool.drives import Drive
 from tierd.protocol import HOST, DriveUse, Hello, Report, Welcome
@@ -25,6 +26,7 @@ class Account:
     status: JobStatus
     grants: dict[str, int] = field(default_factory=dict)
     drives: dict[str, DriveUse] = field(default_factory=dict)
+    trace: Trace | None = None
 
 
 class Pool:
@@ -58,6 +60,17 @@ class Pool:
 
     def dismiss(self, account: Account) -> None:
         self.accounts.remove(account)
+
+    def find(self, job: str) -> Account:
+        """By its id, or else by its name."""
+        found = [a for a in self.accounts if a.status.id == job]
+        found = found or [a for a in self.accounts if a.status.name == job]
+        if not found:
+            raise SettingError(f"No job has the id or name {job!r}. `tierd status` lists the jobs.")
+        if len(found) > 1:
+            ids = ", ".join(repr(account.status.id) for account in found)
+            raise SettingError(f"{len(found)} jobs are named {job!r}. Give one of their ids: {ids}.")
+        return found[0]
 
     def grant(self, account: Account, place: str, nbytes: int) -> int:
         """Set a job's grant in one place to `nbytes`, or to as much as no other job holds."""

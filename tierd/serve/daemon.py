@@ -16,6 +16,7 @@ from tierd.pool.drives import Drive
 from tierd.pool.pool import Pool
 from tierd.serve import http, listen
 from tierd.serve.peer import Peer
+from tierd.serve.plans import Plans
 from tierd.sizes import format_size
 
 log = logging.getLogger("tierd")
@@ -34,6 +35,7 @@ class _HttpServer(uvicorn.Server):
 class Daemon:
     def __init__(self, settings: config.Settings) -> None:
         self._settings = settings
+        self._plans = Plans(config.records_folder() / "plans")
         self._peers: set[asyncio.Task[None]] = set()
         self._exit_at = float("inf")
 
@@ -98,7 +100,7 @@ class Daemon:
                 log.warning("Cannot accept a job: %s", error.strerror)
                 await asyncio.sleep(1)
                 continue
-            task = asyncio.create_task(Peer(connection, pool, url).serve())
+            task = asyncio.create_task(Peer(connection, pool, self._plans, url).serve())
             self._peers.add(task)
             task.add_done_callback(self._peer_left)
 

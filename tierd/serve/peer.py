@@ -9,16 +9,16 @@ import struct
 
 from tierd import protocol
 from tierd.errors import DaemonError, TierdError
-from tierd.plan.swap import plan_swaps
 from tierd.pool.pool import Account, Pool
+from tierd.serve.plans import Plans
 
 log = logging.getLogger("tierd")
 _CREDENTIALS = struct.Struct("iII")
 
 
 class Peer:
-    def __init__(self, connection: socket.socket, pool: Pool, url: str) -> None:
-        self._socket, self._pool, self._url = connection, pool, url
+    def __init__(self, connection: socket.socket, pool: Pool, plans: Plans, url: str) -> None:
+        self._socket, self._pool, self._plans, self._url = connection, pool, plans, url
         self._account: Account | None = None
 
     async def serve(self) -> None:
@@ -60,13 +60,21 @@ class Peer:
                 pool.note(account, request)
                 await self._send(protocol.Noted())
             case protocol.PlanRequest() if account:
-                plan = await asyncio.to_thread(
-                    plan_swaps,
-                    request.trace,
-                    request.memory_bytes,
-                    request.links,
-                )
-                await self._send(protocol.Planned(plan))
+                planned = await self._plans.make(account.status.user, request)
+                if request.is_shown:
+                    account.trace = request.task.trace
+                await self._send(planned)
+            case protocol.RecallRequest() if account:
+                await self._send(await self._plans.recall(account.status.user, request))
+            case protocol.Traced() if account:
+                account.trace = request.trace
+                await self._send(protocol.Noted())
+            case protocol.TraceRequest():
+                if (trace := pool.find(request.job).trace) is None:
+                    raise DaemonError(
+                        f"The job {request.job!r} has no trace yet. Wait for its first step to end."
+                    )
+                await self._send(protocol.Traced(trace))
             case _:
                 raise DaemonError(f"A {request.type} message is out of place. A job says hello first, once.")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from tierd.drive.file import BLOCK_BYTES
 from tierd_client import copies, private
 from tierd_client.backing.base import Landing
 from tierd_client.backing.spares import Spares
@@ -32,6 +33,9 @@ class Mapped:
         self.spares.give(other, reusable=other.resizable() or member.has_landed)
 
     def land(self, members: Sequence[Member], before_allocating: Callable[[int], None]) -> list[Landing]:
+        if len(members) == 1 and (landing := self._land_in_slot(members[0])):
+            before_allocating(members[0].nbytes * landing.fresh)
+            return [landing]
         # Kernels choose their path, and so their rounding, by alignment: the shift is kept.
         shapes = [(member.nbytes, member.offset % 64) for member in members]
         spares = [self.spares.take(*shape) for shape in shapes]
@@ -42,10 +46,18 @@ class Mapped:
             landings.append(Landing(storage, private.address(storage), spare is None))
         return landings
 
+    def _land_in_slot(self, member: Member) -> Landing | None:
+        arena, slot, shift = self.spares.arena, member.unit.landing_slot, member.offset % BLOCK_BYTES
+        if arena is None or slot is None or member.visible or shift + member.nbytes > slot.nbytes:
+            return None
+        found = arena.take(slot.offset, member.nbytes, shift)
+        return found and Landing(found[0], private.address(found[0]), found[1])
+
     def arrive(self, member: Member, landing: Landing) -> None:
         private.swap_memory(copies.storage_of(member), landing.storage)
         member.shadow = landing.storage if landing.storage.nbytes() else None
-        member.has_landed = True
+        in_arena = self.spares.arena is not None and self.spares.arena.filled(landing.address)
+        member.has_landed = not in_arena
 
     def abandon(self, member: Member) -> None:
         """The landing is a storage of its own, which dies by itself."""

@@ -9,22 +9,35 @@ from collections.abc import Callable
 from torch import UntypedStorage
 
 from tierd_client import private
+from tierd_client.backing.arena import Arena
 
 
 class Spares:
     def __init__(self, release: Callable[[UntypedStorage], None]) -> None:
-        self.nbytes = 0
+        self.arena: Arena | None = None
         self.wanted = False
         """Only while a plan says how much room the step needs."""
         self._release = release
         self._kept: dict[tuple[int, int], list[UntypedStorage]] = {}
         """By size and shift, with the shape that was given longest ago first."""
+        self._kept_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._kept_bytes + (self.arena.idle_bytes if self.arena else 0)
+
+    def lay_out(self, arena_bytes: int) -> None:
+        """An arena that is replaced lasts until its tenants have died."""
+        if arena_bytes > (self.arena.nbytes if self.arena else 0):
+            if self.arena:
+                self.arena.shed(0)
+            self.arena = Arena(arena_bytes)
 
     def give(self, storage: UntypedStorage, *, reusable: bool) -> None:
         if self.wanted and reusable:
             shape = storage.nbytes(), private.address(storage) % 64
             self._kept[shape] = [*self._kept.pop(shape, ()), storage]
-            self.nbytes += storage.nbytes()
+            self._kept_bytes += storage.nbytes()
         else:
             self._release(storage)
 
@@ -34,12 +47,14 @@ class Spares:
             return None
         if len(alike) == 1:
             del self._kept[nbytes, shift]
-        self.nbytes -= nbytes
+        self._kept_bytes -= nbytes
         return alike.pop()
 
     def shed(self, kept_bytes: int) -> None:
         """Release the oldest until at most `kept_bytes` are left."""
-        while self.nbytes > kept_bytes and self._kept:
+        while self._kept_bytes > kept_bytes and self._kept:
             storage = self.take(*next(iter(self._kept)))
             assert storage is not None
             self._release(storage)
+        if self.arena:
+            self.arena.shed(kept_bytes - self._kept_bytes if self.wanted else 0)

@@ -23,7 +23,6 @@ from tierd.libc import PAGE_BYTES
 from tierd.sizes import MIB
 
 _PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
-_MAP_NORESERVE = 0x4000
 _TRIM_BYTES = 8 * MIB
 _descriptors: dict[str, int] = {}
 _windows: "set[weakref.ref[Window]]" = set()
@@ -110,7 +109,9 @@ class SharedWindow(Window):
         with _trim_lock:
             _windows.discard(weakref.ref(self))
             protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | libc.MAP_FIXED
-            libc.mmap(self.address, self.nbytes, protection, flags | _MAP_NORESERVE, self._fd, self._offset)
+            libc.mmap(
+                self.address, self.nbytes, protection, flags | libc.MAP_NORESERVE, self._fd, self._offset
+            )
 
     def seal(self) -> None:
         """Let go of the file, in a forked child. The addresses stay taken."""

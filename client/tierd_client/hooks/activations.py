@@ -1,6 +1,5 @@
 """The tensors that autograd saves for the backward pass."""
 
-import weakref
 from collections.abc import Hashable
 
 import torch
@@ -9,20 +8,8 @@ from torch import Tensor, UntypedStorage
 from tierd_client import private
 from tierd_client.backing import leftovers
 from tierd_client.runtime import Runtime
+from tierd_client.saved import Saved
 from tierd_client.units import LEAST_BYTES, PACK_BYTES, SMALL_BYTES, Kind, Member, State, Unit, member_for
-
-
-class Saved:
-    """What autograd keeps. `tensor` shares the original's storage, strides and version counter."""
-
-    __slots__ = ("__weakref__", "key", "member", "site", "tensor", "version")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach()
-        self.version = private.version(self.tensor)
-        self.member: Member | None = None
-        self.key: Hashable = None
-        self.site = ""
 
 
 class Activations:
@@ -31,10 +18,42 @@ class Activations:
         """In this step."""
         self._runtime = runtime
         self._pack: Unit | None = None
+        self._packs: list[Unit] = []
+        """Since the block began."""
 
     def new_step(self) -> None:
         self.saved_any = self.loaded_any = False
-        self._pack = None
+        self.start_block()
+
+    def start_block(self) -> None:
+        self._pack, self._packs = None, []
+
+    def end_block(self) -> None:
+        """A unit is dropped whole, so what is still in use leaves the block's packs."""
+        runtime = self._runtime
+        runtime.residency.collect()
+        for unit in self._packs:
+            kept = [member for member in unit.members if not member.is_only_saved()]
+            if 0 < len(kept) < len(unit.members):
+                other = runtime.residency.split(unit, kept, ("kept", unit.key))
+                if runtime.pacer.recorder:
+                    runtime.pacer.recorder.split(unit, other)
+        self.start_block()
+
+    def keep_input(self, tensor: Tensor, key: Hashable, site: str) -> Saved:
+        """For a tape. It is no use in the step's order, since steps that tape nothing do not see it."""
+        runtime, storage = self._runtime, tensor.untyped_storage()
+        with runtime.shield:
+            saved, member = Saved(tensor), runtime.roster.find(storage)
+            is_new = member is None and storage.nbytes() >= SMALL_BYTES
+            if is_new and (member := self._add(tensor, storage, key, site)):
+                member.unit.is_only_an_input = True
+                runtime.roster.touch(member.unit)
+                if runtime.pacer.recorder:
+                    runtime.pacer.recorder.used(member.unit)
+            if member:
+                saved.join(member)
+            return saved
 
     def pack(self, tensor: Tensor) -> Saved:
         runtime = self._runtime
@@ -53,8 +72,11 @@ class Activations:
             member = member or self._add(tensor, storage, saved.key, scope.name or "the model")
             if member is None:
                 return saved
-            saved.member, saved.site = member, scope.name or "the model"
-            member.handles.add(weakref.ref(saved, member.handles.discard))
+            saved.site = scope.name or "the model"
+            saved.join(member)
+            if member.unit.is_only_an_input:  # It gets the key that it has in steps that tape nothing.
+                member.unit.is_only_an_input = False
+                runtime.roster.rename(member.unit, saved.key)
             runtime.residency.is_mid_op = True
             try:
                 runtime.use(saved.key, member.unit, nbytes)
@@ -72,6 +94,8 @@ class Activations:
             )
         self.loaded_any = True
         if member is None or not runtime.active:
+            if saved.recompute:
+                saved.recompute()
             leftovers.restore(tensor)
             return tensor
         with runtime.shield:
@@ -79,13 +103,16 @@ class Activations:
                 member.rest()
             runtime.backward_site = saved.site
             runtime.use(runtime.pacer.key_for(("load", saved.key)), member.unit)
+            if saved.recompute:
+                saved.recompute()
+                runtime.bring(member.unit)
             return tensor.detach()  # An alias, which keeps the storage in place while it is used.
 
     def _add(self, tensor: Tensor, storage: UntypedStorage, key: Hashable, site: str) -> Member | None:
         runtime, nbytes, base = self._runtime, storage.nbytes(), private.base(tensor)
         if (
             nbytes < LEAST_BYTES
-            or Kind.ACTIVATION not in runtime.options.offload
+            or not (Kind.ACTIVATION in runtime.options.offload or runtime.options.recompute)
             or storage.device != runtime.device.torch_device
             or not storage.resizable()
             or isinstance(base, torch.nn.Parameter)
@@ -95,8 +122,9 @@ class Activations:
         unit = self._pack if nbytes < SMALL_BYTES else None
         if unit is None or not 0 < unit.nbytes < PACK_BYTES or unit.state is not State.RESIDENT:
             unit = runtime.roster.new_unit(key, Kind.ACTIVATION)
-        if nbytes < SMALL_BYTES:
-            self._pack = unit
+            if nbytes < SMALL_BYTES:
+                self._pack = unit
+                self._packs += [unit] if runtime.options.recompute else []
         member = runtime.roster.add(storage, f"an activation of {site}", unit)
         if (
             torch.is_autocast_enabled(storage.device.type)

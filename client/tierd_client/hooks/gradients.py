@@ -14,14 +14,14 @@ class Gradients:
     def __init__(self, runtime: Runtime, state: ModelState) -> None:
         self.consume: Callable[[Tracked, Tensor], bool] = lambda tracked, parameter: False
         """Is offered each finished gradient, and says whether it has used it up."""
-        self.produced_any = False
+        self.produced_any = self.accumulated_any = False
         """In this step."""
         self._runtime, self._state = runtime, state
         self._accumulating: Tensor | None = None
         """An alias, which keeps a GPU's gradient in place until autograd has added to it."""
 
     def new_step(self) -> None:
-        self.produced_any, self._accumulating = False, None
+        self.produced_any, self.accumulated_any, self._accumulating = False, False, None
 
     def hook(self, tracked: Tracked, parameter: Tensor) -> None:
         """Cheap to call again, which is how a parameter that is unfrozen later gets its hooks."""
@@ -36,6 +36,7 @@ class Gradients:
         if runtime.active and parameter is not None:
             with runtime.shield, private.unguarded():
                 if unit := self._state.adopt_gradient(tracked, parameter):
+                    self.accumulated_any = True
                     runtime.use(runtime.pacer.key_for(("accumulate", tracked.number)), unit)
                     if parameter.grad is not None and not runtime.device.is_host:
                         self._accumulating = parameter.grad.detach()

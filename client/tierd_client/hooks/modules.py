@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from tierd_client import private, shield
-from tierd_client.hooks import ops
+from tierd_client.hooks import boundaries, ops
 from tierd_client.hooks.activations import Activations
+from tierd_client.hooks.blocks import Blocks
+from tierd_client.hooks.boundaries import Role
 from tierd_client.hooks.gradients import Gradients
 from tierd_client.hooks.state import ModelState, own_state
 from tierd_client.runtime import Runtime
@@ -23,21 +25,27 @@ from tierd_client.scopes import Scope
 from tierd_client.units import Kind, Unit
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Site:
     ref: weakref.ref[nn.Module]
     name: str
     number: int
+    role: Role | None = None
 
 
 class Modules:
     def __init__(
-        self, runtime: Runtime, state: ModelState, activations: Activations, gradients: Gradients
+        self,
+        runtime: Runtime,
+        state: ModelState,
+        activations: Activations,
+        gradients: Gradients,
+        blocks: Blocks,
     ) -> None:
         self.before_pass: Callable[[int], None] = lambda site: None
         """Called when the program calls into the model, with the number of the module that it calls."""
         self._runtime, self._state = runtime, state
-        self._activations, self._gradients = activations, gradients
+        self._activations, self._gradients, self._blocks = activations, gradients, blocks
         self._sites: dict[int, _Site] = {}
         self._count = 0
 
@@ -45,9 +53,14 @@ class Modules:
         return self._site(module) is not None
 
     def add(self, model: nn.Module) -> None:
+        roles = {id(m): role for m, role in boundaries.find(model)} if self._runtime.options.recompute else {}
+        describe = self._runtime.pacer.repertoire.describe
         for name, module in model.named_modules():
             site = self._site(module) or self._add_site(module, name or type(model).__name__)
+            site.role = roles.get(id(module), site.role)
+            describe(name, type(module).__name__)
             for own_name, tensor in own_state(module):
+                describe(own_name, tensor.shape, tensor.dtype, tensor.requires_grad)
                 full_name = f"{name}.{own_name}" if name else own_name
                 self._state.track(tensor, full_name).name = full_name
                 if member := self._runtime.member(tensor):
@@ -73,9 +86,12 @@ class Modules:
                 shield.defer_interrupts(True)
                 self.before_pass(site.number)
                 if not runtime.pacer.is_open:
-                    runtime.pacer.signature = site.number, module.training, torch.is_grad_enabled()
+                    runtime.pacer.opening = site.number, module.training, torch.is_grad_enabled()
                 ops.refresh()
 
+            outer = runtime.scopes.top
+            if site.role is Role.RUN and outer:
+                self._blocks.leave(outer.subject)
             scope = Scope(module, sys._getframe(1), self._units(module, site), site.name, site.number)
             size = sum(arg.numel() for arg in args if isinstance(arg, Tensor))
             if scope.units or size:
@@ -85,6 +101,10 @@ class Modules:
             pack = self._activations.pack
             if torch.is_grad_enabled() and private.push_saved_hooks(pack, self._activations.unpack):
                 scope.on_exit = lambda: private.pop_saved_hooks(pack)
+            if site.role is Role.BLOCK:
+                self._blocks.enter(scope, site.name)
+            elif site.role is Role.RUN and outer:
+                self._blocks.enter(outer, site.name)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
@@ -93,6 +113,7 @@ class Modules:
         if (scope := runtime.scopes.top) is not None:
             with runtime.shield:
                 runtime.scopes.leave(module)
+                self._blocks.leave(module)
                 runtime.pacer.release(scope.units)
                 if scope.units and not torch.is_grad_enabled() and not self._activations.saved_any:
                     torch.clear_autocast_cache()  # It would come to hold a copy of every weight.

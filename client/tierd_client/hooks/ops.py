@@ -1,8 +1,8 @@
-"""In a watched step, making room before each of torch's ops, and noting which units it uses."""
+"""Each of torch's ops: in a watched step, making room for it and noting which units it uses."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,18 @@ from tierd_client.hooks import estimate
 from tierd_client.runtime import Runtime
 from tierd_client.units import Kind, State, tensors_in
 
+
+class Witness(Protocol):
+    """Another part that needs to see ops, at times."""
+
+    @property
+    def wants_ops(self) -> bool: ...
+
+    def see(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any: ...
+
+
 _runtimes: list[Runtime] = []
+_witnesses: dict[Runtime, Witness] = {}
 
 
 @functools.cache
@@ -20,7 +31,9 @@ def _interposer() -> private.Interposer:
     return private.Interposer(_handle)
 
 
-def start(runtime: Runtime) -> None:
+def start(runtime: Runtime, witness: Witness | None) -> None:
+    if witness:
+        _witnesses[runtime] = witness
     _runtimes.append(runtime)
     runtime.pacer.on_watched = refresh
     refresh()
@@ -29,17 +42,23 @@ def start(runtime: Runtime) -> None:
 def stop(runtime: Runtime) -> None:
     if runtime in _runtimes:
         _runtimes.remove(runtime)
+        _witnesses.pop(runtime, None)
         refresh()
 
 
 def refresh() -> None:
     """Turn watching on or off for the calling thread."""
-    _interposer().turn(any(runtime.pacer.watched for runtime in _runtimes))
+    _interposer().turn(
+        any(runtime.pacer.watched for runtime in _runtimes) or any(w.wants_ops for w in _witnesses.values())
+    )
 
 
 def _handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], index: int = 0) -> Any:
     if index >= len(_runtimes):
-        return op(*args, **kwargs)
+        call = functools.partial(op, *args, **kwargs)
+        for witness in _witnesses.values():
+            call = functools.partial(witness.see, op, args, kwargs, call)
+        return call()
     runtime = _runtimes[index]
     creates, written = private.op_effects(op)
     # Even a view needs its storage to have a size, which on a GPU an away one has not.
@@ -61,7 +80,7 @@ def _handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], index: int =
             runtime.scopes.enter(scope)
     try:
         with runtime.shield, private.unguarded():
-            targets = tensors_in([args[position] for position in written if position < len(args)])
+            targets = private.written_by(op, args, kwargs)
             for unit in runtime.units_of(targets):
                 pacer.wrote(unit)
             if (creates or written) and _runs_on(runtime.device.torch_device, tensors, kwargs):

@@ -1,19 +1,25 @@
 """All of a job's hooks, and the rule for where one step ends."""
 
 import functools
+from collections.abc import Hashable
 from contextlib import ExitStack
 
+import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from tierd import __version__
 from tierd_client import private, shield
 from tierd_client.hooks import checkpoints, exports, ops
 from tierd_client.hooks.activations import Activations
+from tierd_client.hooks.blocks import Blocks
 from tierd_client.hooks.gradients import Gradients
 from tierd_client.hooks.modules import Modules
 from tierd_client.hooks.optimizer import OptimizerHooks
 from tierd_client.hooks.state import ModelState, Tracked
 from tierd_client.runtime import Runtime
+
+_MOST_EVENTS = 10_000
 
 
 class Training:
@@ -29,22 +35,30 @@ class Training:
         self._runtime = runtime
         self._activations = Activations(runtime)
         self._gradients = Gradients(runtime, self.state)
-        self.modules = Modules(runtime, self.state, self._activations, self._gradients)
+        self.blocks = Blocks(runtime, self._activations)
+        self.modules = Modules(runtime, self.state, self._activations, self._gradients, self.blocks)
         self._optimizers: list[OptimizerHooks] = []
         self._stepped: set[OptimizerHooks] = set()
         self._called: set[int] = set()
+        self._outline: list[Hashable] = []
         self._undo = undo = ExitStack()
 
         self.modules.before_pass = self._before_pass
-        if runtime.options.step_in_backward:
+        options = runtime.options
+        runtime.pacer.repertoire.describe(
+            (__version__, torch.__version__, runtime.device.name, options.name, sorted(options.offload)),
+            (options.recompute, options.step_in_backward, options.master_weights),
+        )
+        if options.step_in_backward:
             self._gradients.consume = self._consume
-        ops.start(runtime)
+        ops.start(runtime, self.blocks if options.recompute else None)
         undo.callback(ops.stop, runtime)
         undo.callback(self.state.remove_hooks)
         undo.callback(runtime.scopes.close_from, 0)
         undo.callback(shield.defer_interrupts, False)
         for patch in (checkpoints.STATE_DICT, *exports.patches(runtime.device)):
             undo.enter_context(patch)
+        undo.enter_context(register_optimizer_step_post_hook(self._on_any_step))
         undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self.modules.enter))
         undo.enter_context(
             nn.modules.module.register_module_forward_hook(self.modules.leave, always_call=True)
@@ -64,6 +78,8 @@ class Training:
                 checkpoints.OptimizerCheckpoints(runtime, self.state).install(optimizer, self._undo)
                 hooks.adopt(optimizer)
                 self._optimizers.append(hooks)
+                sizes = [len(group["params"]) for group in optimizer.param_groups]
+                runtime.pacer.repertoire.describe(type(optimizer).__name__, sizes)
             runtime.budget.make_room(0)
             runtime.budget.require(0, "The job")
             runtime.device.reclaim()
@@ -86,16 +102,28 @@ class Training:
         elif site in self._called and not trained and not self._activations.saved_any:
             self._end_step(counts=not self._optimizers)
         self._called.add(site)
+        self._note((site, torch.is_grad_enabled()))
+
+    def _on_any_step(self, *_: object) -> None:
+        if not self._optimizers:
+            self._note("an optimizer that was not attached")
+
+    def _note(self, event: Hashable) -> None:
+        if len(self._outline) < _MOST_EVENTS:
+            self._outline.append(event)
 
     def _on_step(self, hooks: OptimizerHooks) -> None:
         again = hooks in self._stepped
         self._stepped.add(hooks)
+        self._note(self._optimizers.index(hooks))
         if again or all(other in self._stepped or other.ref() is None for other in self._optimizers):
             self._end_step(counts=True)
 
     def _end_step(self, *, counts: bool) -> None:
         runtime = self._runtime
-        runtime.pacer.end()
+        self.blocks.new_step()
+        runtime.pacer.end(hash((*self._outline, self._gradients.accumulated_any)))
+        self._outline.clear()
         self._activations.new_step()
         self._gradients.new_step()
         self._stepped.clear()

@@ -7,14 +7,19 @@ from tierd import protocol
 from tierd.drive import chunks
 from tierd.drive.engine import Action
 from tierd.drive.extents import Extent
+from tierd.drive.meter import Gauge
 from tierd.errors import DriveError
-from tierd.sizes import format_size
+from tierd.plan.slots import Slot
+from tierd.sizes import MIB, format_size
 from tierd_client.devices.base import Direction, Event
 from tierd_client.devices.cuda import CudaDevice
 from tierd_client.link import Link
 from tierd_client.movers.leases import Lease
 from tierd_client.movers.passage import Passage
 from tierd_client.movers.pinned import PinnedMapping
+
+_TIMED_BYTES = MIB
+"""Smaller copies say more about Python than about the link."""
 
 
 class HostTier:
@@ -23,22 +28,45 @@ class HostTier:
         space = self.lease.space
         self.mapping = PinnedMapping(device, capacity_bytes, space.file.fd)
         space.after_reserving, space.before_releasing = self.mapping.add, self.mapping.remove
+        self.slots_end = 0
+        """Below it, the plan has a use for the space."""
+        self.gauges = {direction: Gauge() for direction in Direction}
+        self._timed: dict[Direction, tuple[Event, Event, int]] = {}
+        """One copy at a time is timed: its start, its end and its bytes."""
         self._streams = device.new_streams()
         self._in_flight = {direction: deque[Passage]() for direction in Direction}
         """They keep their extents, and their memory unless the compute streams have waited for them."""
 
-    def allocate(self, nbytes: int) -> Extent:
+    def allocate(self, nbytes: int, slot: Slot | None = None, *, anywhere: bool = False) -> Extent:
+        """In `slot`, else above all slots. With `anywhere`, wherever there is room."""
         self.collect()
-        # Python runs ahead, so the tier may be full of copies that are as good as read.
-        fetches = self._in_flight[Direction.IN]
-        while not self.has_room(nbytes) and any(not passage.memory for passage in fetches):
+        # Python runs ahead, so the place may be taken by copies that are as good as read.
+        fetches, lease = self._in_flight[Direction.IN], self.lease
+        floor = 0 if anywhere else self.slots_end
+        while not (self._fits_in(slot, nbytes) if slot else lease.may_have(nbytes, floor)) and any(
+            not passage.memory for passage in fetches
+        ):
             self._retire(fetches)
-        if not self.has_room(nbytes):
-            raise DriveError(f"host memory is full, at {format_size(self.lease.space.used_bytes)}")
-        return self.lease.allocate(nbytes)
+        found = 0 if anywhere and lease.may_have(nbytes) else self.floor_for(nbytes, slot)
+        if found is None:
+            raise DriveError(f"host memory is full, at {format_size(lease.space.used_bytes)}")
+        return lease.allocate(nbytes, found)
 
-    def has_room(self, nbytes: int) -> bool:
-        return self.lease.may_have(nbytes)
+    def floor_for(self, nbytes: int, slot: Slot | None) -> int | None:
+        if slot and self._fits_in(slot, nbytes):
+            return slot.offset
+        return self.slots_end if self.lease.may_have(nbytes, self.slots_end) else None
+
+    def should_move(self, extent: Extent, slot: Slot) -> bool:
+        if slot.offset <= extent.offset and extent.offset + extent.nbytes <= slot.end:
+            return False
+        return extent.offset < self.slots_end or self._fits_in(slot, extent.nbytes)
+
+    def _fits_in(self, slot: Slot, nbytes: int) -> bool:
+        lease = self.lease
+        return lease.space.end_of_next(nbytes, slot.offset) <= slot.end and lease.may_have(
+            nbytes, slot.offset
+        )
 
     def start(self, passage: Passage, indices: list[int], after: Event | None, *, on_gpu: bool) -> None:
         """Move the passage's spans with `indices`."""
@@ -47,7 +75,12 @@ class HostTier:
         if on_gpu:
             direction = Direction.IN if reads else Direction.OUT
             ranges = [part for s in spans for part in self.mapping.ranges(s.address, s.offset, s.nbytes)]
+            nbytes = sum(span.nbytes for span in spans)
+            is_timed = direction not in self._timed and nbytes >= len(ranges) * _TIMED_BYTES
+            start = self._streams.copy(direction, [], after) if is_timed else None
             passage.copied = self._streams.copy(direction, ranges, after)
+            if start:
+                self._timed[direction] = start, passage.copied, nbytes
             self._in_flight[direction].append(passage)
         else:
             for span in spans:
@@ -65,6 +98,11 @@ class HostTier:
         for passages in self._in_flight.values():
             while passages and passages[0].copied and passages[0].copied.is_reached():
                 passages.popleft()
+        for direction, (start, end, nbytes) in list(self._timed.items()):
+            if end.is_reached():
+                self.gauges[direction].nbytes += nbytes
+                self.gauges[direction].seconds += end.seconds_since(start)
+                del self._timed[direction]
 
     def close(self) -> None:
         for passages in self._in_flight.values():

@@ -34,23 +34,23 @@ class Lease:
         """The most that the daemon is likely to grant. Other jobs hold the rest."""
         return self.space.granted_bytes if self._is_rationed else self._capacity_bytes
 
-    def may_have(self, nbytes: int) -> bool:
+    def may_have(self, nbytes: int, floor: int = 0) -> bool:
         """Whether `allocate` is worth trying. It never waits for the daemon."""
         self._take_grant(wait=False)
-        end = self.space.end_of_next(nbytes)
+        end = self.space.end_of_next(nbytes, floor)
         if self.expected_bytes < end <= self._capacity_bytes and time.monotonic() > self._retry_at:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._ask(self._ahead_of(end))
         return end <= self.expected_bytes
 
-    def allocate(self, nbytes: int) -> Extent:
-        end = self.space.end_of_next(nbytes)
+    def allocate(self, nbytes: int, floor: int = 0) -> Extent:
+        end = self.space.end_of_next(nbytes, floor)
         self._take_grant(wait=end > self.space.granted_bytes)
         short, wanted = end > self.space.granted_bytes, self._ahead_of(end)
         if short or ((end + wanted) // 2 > self._asked_bytes and not self._pending):
             self._ask(wanted)
             self._take_grant(wait=short)
-        return self.space.allocate(nbytes)
+        return self.space.allocate(nbytes, floor)
 
     def release_idle(self, *, at_once: bool) -> None:
         self.space.release_idle(at_once=at_once)
@@ -96,6 +96,7 @@ class DriveLease(Lease):
 
     def link(self, *bounds: float) -> trace.Link:
         """`bounds` are the speeds of other links on the way."""
-        speeds = self.drive.read_bytes_per_second, self.drive.write_bytes_per_second
-        read, write = (min([speed, *bounds]) for speed in speeds)
+        meter, drive = self.space.file.meter, self.drive
+        read = meter.reads.bytes_per_second or min([drive.read_bytes_per_second, *bounds])
+        write = meter.writes.bytes_per_second or min([drive.write_bytes_per_second, *bounds])
         return trace.Link(self.tier, read, write, shared=True, capacity_bytes=self.expected_bytes)

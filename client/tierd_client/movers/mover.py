@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Sequence
+from functools import partial
 
 from tierd import protocol
 from tierd.drive import chunks, engine
@@ -10,6 +11,7 @@ from tierd.drive.engine import Action, Engine, Transfer
 from tierd.drive.file import BLOCK_BYTES
 from tierd.errors import DriveError
 from tierd.plan import trace
+from tierd.plan.slots import Slot
 from tierd.sizes import format_size
 from tierd_client.devices import pages
 from tierd_client.devices.base import Device, Direction, Event
@@ -66,26 +68,34 @@ class Mover:
 
     # Places
 
-    def place(self, regions: Sequence[Region], tier: str | None = None) -> tuple[Home, list[int]]:
-        """A home, and each region's offset in its file. Host memory comes first unless `tier` is a drive."""
+    def place(
+        self, regions: Sequence[Region], tier: str | None = None, slot: Slot | None = None
+    ) -> tuple[Home, list[int]]:
+        """A home, and each region's offset in its file. Host memory comes first unless `tier` is a drive.
+
+        What has a slot takes no other's while a drive has room, or a new layout would never settle.
+        """
         offsets, nbytes = chunks.lay_out([(self._alignment(address), n) for address, n in regions])
-        tiers = [NVME] if self.host is None else [HOST, NVME] if tier in (None, HOST) else [NVME, HOST]
-        reasons = []
-        for name in tiers:
+        attempts = [(NVME, partial(self.drives.allocate, nbytes, tier))]
+        if self.host:
+            in_order = HOST, partial(self.host.allocate, nbytes, slot)
+            anywhere = HOST, partial(self.host.allocate, nbytes, anywhere=True)
+            if tier not in (None, HOST):
+                attempts += [in_order, anywhere]
+            else:
+                attempts = [in_order, *attempts, anywhere] if slot else [in_order, anywhere, *attempts]
+        reasons = {}
+        for name, allocate in attempts:
             try:
-                extent = (
-                    self.host.allocate(nbytes)
-                    if self.host and name == HOST
-                    else self.drives.allocate(nbytes, tier)
-                )
+                extent = allocate()
             except DriveError as error:
-                reasons.append(str(error))
+                reasons[name] = str(error)
                 continue
             return Home(extent.file, extent, len(regions), name), [extent.offset + at for at in offsets]
         advice = "Give the daemon more drive space" + (
             "" if self._device.is_host else ", or raise host_memory="
         )
-        raise DriveError(f"Cannot store {format_size(nbytes)}: {', and '.join(reasons)}. {advice}.")
+        raise DriveError(f"Cannot store {format_size(nbytes)}: {', and '.join(reasons.values())}. {advice}.")
 
     def can_rewrite(self, home: Home, offsets: Sequence[int], regions: Sequence[Region]) -> bool:
         """Whether `regions` can be written to where they lay before, with no more copying than elsewhere."""
@@ -96,12 +106,15 @@ class Mover:
             for offset, (address, nbytes) in zip(offsets, regions, strict=True)
         )
 
-    def should_rehouse(self, home: Home, tier: str | None) -> bool:
-        """Whether `home` is not in `tier`, and could be."""
-        if self.host is None or tier is None or home.extent is None or (tier == HOST) == (home.tier == HOST):
+    def should_rehouse(self, home: Home, tier: str | None, slot: Slot | None) -> bool:
+        """Whether `home` is not in `tier` and `slot`, and could be, or is in another's slot."""
+        if self.host is None or tier is None or home.extent is None:
             return False
-        leases: Sequence[Lease] = [self.host.lease] if tier == HOST else self.drives.usable()
-        return any(lease.may_have(home.extent.nbytes) for lease in leases)
+        if tier != HOST:
+            return home.tier == HOST and any(d.may_have(home.extent.nbytes) for d in self.drives.usable())
+        if home.tier == HOST:
+            return slot is not None and self.host.should_move(home.extent, slot)
+        return self.host.floor_for(home.extent.nbytes, slot) is not None
 
     def window(self, home: Home) -> pages.SharedWindow:
         assert home.extent is not None
@@ -182,7 +195,16 @@ class Mover:
             *totals, "gds" if gpu.is_direct(file) else "staged", gpu.staged_reasons.get(file)
         )
 
+    def settle_speeds(self) -> None:
+        """Called once a step."""
+        for lease in self.drives.leases:
+            lease.space.file.meter.settle()
+        for direction, gauge in self.host.gauges.items() if self.host else ():
+            gauge.settle()
+            self._pcie[direction] = gauge.bytes_per_second or self._pcie[direction]
+
     def links(self) -> tuple[trace.Link, ...]:
+        """With the speeds that they have had under load, once enough has moved."""
         links = [lease.link(*self._pcie.values()) for lease in self.drives.usable()]
         if self.host:
             speeds = self._pcie[Direction.IN], self._pcie[Direction.OUT]

@@ -6,6 +6,7 @@ import time
 from tierd.drive import chunks
 from tierd.drive.chunks import Span
 from tierd.drive.engine import Action, Carrier, Engine, Transfer
+from tierd.drive.meter import Meter
 from tierd.errors import DriveError
 from tierd.sizes import MIB, format_size
 from tierd_client import private
@@ -46,7 +47,7 @@ class Probe:
                         speeds = f"{format_size(direct)}/s against {format_size(staged)}/s"
                         carrier.staged_reasons.setdefault(file, f"GPUDirect Storage is slower here: {speeds}")
         finally:
-            file.written_bytes = 0
+            file.written_bytes, file.meter = 0, Meter()
 
     def _time(self, carrier: Carrier, lease: DriveLease, *, thoroughly: bool) -> float:
         speed = self._round_trip(carrier, lease, _WARM_UP_BYTES)

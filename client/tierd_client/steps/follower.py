@@ -73,10 +73,12 @@ class Follower:
 
     def evict(self) -> None:
         """Start the evictions that are due. One whose unit is still in use is tried again later."""
+        script = self.script
         for key, next_use in list(self._to_evict.items()):
             unit = self._roster.by_key.get(key)
             if unit is not None and unit.automatic and next_use > self.position:
-                unit.tier = self.script.tiers.get(key)
+                unit.tier, unit.host_slot = script.tiers.get(key), script.host_slots.get(key)
+                unit.landing_slot = script.landing_slots.get(key)
                 with contextlib.suppress(DriveError):
                     self._residency.evict(unit)
                     if unit.holds or unit.away_bytes + sum(m.nbytes for m in unit.moving) < unit.nbytes:

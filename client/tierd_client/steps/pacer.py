@@ -5,30 +5,28 @@ A step is *watched* when no plan vouches for it: room is then made before each o
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from tierd import protocol
 from tierd.plan.trace import Plan
 from tierd.sizes import MIB
 from tierd_client import copies
 from tierd_client.budget import Budget, rank_without_plan
-from tierd_client.devices.base import Device
+from tierd_client.devices.base import Device, Event
 from tierd_client.link import Link
 from tierd_client.movers.homes import HOST
 from tierd_client.movers.mover import Mover
 from tierd_client.residency import Residency
 from tierd_client.roster import Roster
+from tierd_client.steps.clock import Account, Clock
 from tierd_client.steps.follower import Follower
 from tierd_client.steps.recorder import Recorder
-from tierd_client.steps.routine import Routine
+from tierd_client.steps.repertoire import Repertoire
+from tierd_client.steps.script import Script
 from tierd_client.stopwatch import Stopwatch
 from tierd_client.units import State, Unit
 
-_MOST_ROUTINES = 32
 _MOST_OPS = 100_000
 """A loop that never ends a step is cut off here, so that its records stay bounded."""
-_PLAN_SLACK_BYTES = 8 * MIB
 _SCRATCH_BYTES = 32 * MIB
 """Left free for kernels that no trace has shown yet."""
 
@@ -37,8 +35,9 @@ class Pacer:
     def __init__(
         self, device: Device, roster: Roster, residency: Residency, budget: Budget, mover: Mover, link: Link
     ) -> None:
-        self.signature: Hashable = None
-        """What kind of step the next one is, if it starts now."""
+        self.opening: Hashable = None
+        """Of the next step, if it starts now."""
+        self.repertoire = Repertoire(budget, mover, link)
         self.is_open = False
         self.watched = True
         self.recorder: Recorder | None = None
@@ -49,11 +48,10 @@ class Pacer:
         self.on_planned: Callable[[Plan], None] = lambda plan: None
         self._parts = device, roster, residency, budget
         self._device, self._roster, self._residency, self._budget = self._parts
-        self._mover, self._link = mover, link
-        self._routines: dict[Hashable, Routine] = {}
-        self._routine = Routine()
+        self._mover = mover
+        self._clock: Clock | None = None
         self._counts: dict[Hashable, int] = {}
-        self._ops = self._forced_at_start = self._flushes_at_start = 0
+        self._ops = self._size = self._forced_at_start = self._flushes_at_start = 0
         self._started = device.record()
         self._off_plan = False
         self._is_first = True
@@ -62,7 +60,7 @@ class Pacer:
         """A name for the next use that is the same in every step: `event`, and how often it has come."""
         if self.is_open and self._ops > _MOST_OPS:
             self.recorder = None
-            self.end()
+            self.end("cut off")
         if not self.is_open:
             self._begin(size)
         self._ops += 1
@@ -74,11 +72,12 @@ class Pacer:
 
         If they do not fit, the error names `who`; without `who`, the limit gives way.
         """
-        follower, recorder, residency = self.follower, self.recorder, self._residency
+        follower, recorder, clock = self.follower, self.recorder, self._clock
         self._device.note_stream()
-        if recorder:
+        if recorder and clock:
             recorder.close_op()
-        residency.collect()
+            clock.charge(len(recorder.ops))
+        self._residency.collect()
         growth = 0
         if follower:
             if key is None:
@@ -86,10 +85,17 @@ class Pacer:
             elif not follower.reach(key, size):
                 self._off_plan = True
                 self._watch(True)
+            if clock and not recorder and key is not None:
+                clock.charge(max(0, follower.position))
             follower.evict()
             growth = follower.growth_bytes
+        self.bring(units, growth, who)
+        if recorder:
+            recorder.open_op(key, size, units)
 
-        missing = 0
+    def bring(self, units: Sequence[Unit], growth: int, who: str | None) -> None:
+        """The same outside the order of uses, leaving room for `growth` more bytes."""
+        residency, missing = self._residency, 0
         for unit in units:
             self._roster.touch(unit)
             if unit.state is State.LEAVING:
@@ -112,8 +118,6 @@ class Pacer:
             for unit in units:
                 residency.want(unit)
             self._prefetch(growth)  # Writes that finished meanwhile have made room.
-        if recorder:
-            recorder.open_op(key, size, units)
 
     def release(self, units: Sequence[Unit]) -> None:
         """A module that held `units` has returned. See Note [Ops in flight]."""
@@ -132,7 +136,9 @@ class Pacer:
         ahead = 0
         if not self.is_vouched_for:
             scratch_bytes += _SCRATCH_BYTES
-            if self._is_first:  # Nothing is known yet, so writes start before their room is needed.
+            if (
+                self._is_first and not self.follower
+            ):  # Nothing is known yet, so writes start before their room is needed.
                 ahead = min(256 * MIB, self._budget.limit_bytes // 16)
         self._budget.make_room(nbytes + scratch_bytes, ahead)
         if who:
@@ -140,7 +146,7 @@ class Pacer:
 
     @property
     def is_vouched_for(self) -> bool:
-        return self.follower is not None and not self._off_plan
+        return self.follower is not None and not self._off_plan and not self.repertoire.routine.is_recalled
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -149,43 +155,68 @@ class Pacer:
         try:
             yield
         finally:
-            self._watch(self.is_open or not self._routine.is_settled)
+            self._watch(self.is_open or not self.repertoire.routine.is_settled)
+
+    @contextlib.contextmanager
+    def aside(self, account: Account) -> Iterator[None]:
+        """For work within an op that is no part of it. Its time goes to `account`."""
+        recorder, clock = self.recorder, self._clock
+        before, self.recorder = clock.account if clock else None, None
+        if clock:
+            clock.charge(account)
+        try:
+            yield
+        finally:
+            self.recorder = recorder
+            if clock:
+                clock.charge(before)
 
     def wrote(self, unit: Unit) -> None:
         self._roster.touch(unit)
         if self.recorder:
             self.recorder.wrote(unit)
 
-    def end(self) -> None:
+    def end(self, outline: Hashable) -> None:
         if not self.is_open:
             return
-        routine, follower, budget = self._routine, self.follower, self._budget
-        self._residency.collect()
-        if self.recorder and self.recorder.ops:
-            recording = self.recorder.finish()
-            provisional = self._is_first or recording.state_was_born
-            memory_bytes = max(0, budget.ceiling_bytes - _PLAN_SLACK_BYTES)
-            request = protocol.PlanRequest(recording.trace, memory_bytes, self._mover.links())
-            routine.request_plan(self._link, recording, request, provisional=provisional)
-        elif follower and (
-            self._off_plan
-            or (self._device.flushes() > self._flushes_at_start and budget.widen_margin())
-            or follower.seen < 0.9 * len(follower.script.position_of)
-            or budget.forced_bytes - self._forced_at_start > budget.limit_bytes // 20
-        ):
-            routine.had_trouble()
-        if follower:
-            follower.finish()
-        self._residency.spares.wanted = False
-        self._residency.spares.shed(0)
-        self._watch(not routine.is_settled)
-        self.recorder = self.follower = self._roster.on_removed = budget.on_forced = None
+        residency, budget, ended = self._residency, self._budget, self._device.record()
+        if self._clock:
+            self._clock.charge(None)
+        residency.collect()
+        residency.on_stall = None
+        self._mover.settle_speeds()
+        self._review(outline, ended)
+        if self.follower:
+            self.follower.finish()
+        residency.spares.wanted = False
+        residency.spares.shed(0)
+        self._watch(not self.repertoire.routine.is_settled)
+        self.recorder = self.follower = self._clock = self._roster.on_removed = budget.on_forced = None
         budget.rank = rank_without_plan
         self.is_open = self._is_first = False
-        self.steps.add(self._started, self._device.record())
+        self.steps.add(self._started, ended)
+
+    def _review(self, outline: Hashable, ended: Event) -> None:
+        repertoire, recorder, follower, budget = self.repertoire, self.recorder, self.follower, self._budget
+        was_expected, routine = repertoire.end(outline), repertoire.routine
+        if recorder and recorder.ops and self._clock:
+            if was_expected or routine.should_record(self._size):
+                recording = recorder.finish(self._clock.totals())
+                repertoire.plan(recording, provisional=self._is_first or recorder.state_was_born)
+        elif follower and was_expected:
+            if (
+                self._off_plan
+                or (self._device.flushes() > self._flushes_at_start and budget.widen_margin())
+                or follower.seen < 0.9 * len(follower.script.position_of)
+                or budget.forced_bytes - self._forced_at_start > budget.limit_bytes // 20
+            ):
+                routine.had_trouble()
+            if not self._off_plan:
+                routine.tuner.note(self._started, ended, self._clock, follower.script.plan.step_seconds)
+                repertoire.retime()
 
     def take_plan(self) -> None:
-        routine = self._routine
+        routine = self.repertoire.routine
         if routine.take_plan() and routine.script:
             self.plan, tiers = routine.script.plan, routine.script.tiers
             copies.free_host_copies(unit for unit in self._roster.units if tiers.get(unit.key) != HOST)
@@ -193,35 +224,36 @@ class Pacer:
                 self.on_planned(self.plan)
 
     def _begin(self, size: int) -> None:
-        # Batches within a factor of 1.4 share a plan, which is made for the largest of them.
-        signature = self.signature, math.ceil(2 * math.log2(size + 1))
-        routine = self._routine = self._routines.pop(signature, Routine())
-        self._routines[signature] = routine
-        if len(self._routines) > _MOST_ROUTINES:
-            del self._routines[next(iter(self._routines))]
+        routine = self.repertoire.begin(self.opening, size)
         self.take_plan()
-
         self._residency.collect()
         for member in [m for unit in self._roster.units for m in unit.members if m.is_orphan()]:
             self._residency.forget(member)
         self._counts.clear()
         self.is_open, self._off_plan, self._started = True, False, self._device.record()
         self._flushes_at_start = self._device.flushes()
-        self._ops, self._forced_at_start = 0, self._budget.forced_bytes
+        self._ops, self._size, self._forced_at_start = 0, size, self._budget.forced_bytes
         if routine.script:
-            self.plan, self._residency.spares.wanted = routine.script.plan, True
-            self.follower = Follower(
-                routine.script,
-                self._roster,
-                self._residency,
-                self._budget,
-                runs_ahead=not self._device.is_host,
-            )
-            self._budget.rank, self._budget.on_forced = self.follower.rank, self.follower.forced_out
+            self._follow(routine.script)
+            if routine.is_recalled:
+                self.on_planned(routine.script.plan)
         if routine.should_record(size):
             self.recorder = Recorder(*self._parts)
             self._roster.on_removed = self.recorder.removed
+        if self.recorder or (routine.is_settled and not routine.is_waiting and routine.tuner.wants_timing):
+            self._clock = Clock(self._device)
+            self._residency.on_stall = self._clock.stalled
         self._watch(self.recorder is not None or routine.script is None or routine.provisional)
+
+    def _follow(self, script: Script) -> None:
+        self.plan, self._residency.spares.wanted = script.plan, True
+        self._residency.spares.lay_out(script.landing_end)
+        if self._mover.host:
+            self._mover.host.slots_end = script.host_end
+        self.follower = Follower(
+            script, self._roster, self._residency, self._budget, runs_ahead=not self._device.is_host
+        )
+        self._budget.rank, self._budget.on_forced = self.follower.rank, self.follower.forced_out
 
     def _watch(self, watched: bool) -> None:
         self.watched = watched

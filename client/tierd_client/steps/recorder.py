@@ -1,48 +1,48 @@
 """Recording a step as a trace. An op runs from one use of a unit to the next."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tierd.plan.trace import Trace, TraceTensor
+from tierd.drive import chunks
+from tierd.drive.file import BLOCK_BYTES
+from tierd.plan.trace import Block, Trace, TraceTensor
+from tierd.sizes import round_up
 from tierd_client.budget import Budget
-from tierd_client.devices.base import Device, Event
+from tierd_client.devices.base import Device
 from tierd_client.residency import Residency
 from tierd_client.roster import Roster
-from tierd_client.units import Kind, Member, Unit
+from tierd_client.steps.clock import Account
+from tierd_client.steps.recording import Op, Recording
+from tierd_client.units import SMALL_BYTES, Kind, Member, Unit
 
 _CHECKS_PER_OP = 32
 """Of units that are still in use. Checking later only makes the plan more careful."""
 
 
-@dataclass(slots=True)
-class Op:
-    key: Hashable | None
-    """None for a stray use, which planned steps see only if its tensor is away."""
-    size: int
-    start: Event
-    start_bytes: int
-    peak_bytes: int
-    """This and `start_bytes` count the memory that is in no unit."""
-    end: Event | None = None
-
-
 @dataclass
 class _Life:
-    nbytes: int
     persistent: bool
+    nbytes: int = 0
+    sizes: Sequence[int] = ()
+    """Of its members, when it was largest."""
     uses: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
     held: list[tuple[int, int]] = field(default_factory=list)
     died: int | None = None
 
+    def measure(self, unit: Unit) -> "_Life":
+        if unit.nbytes > self.nbytes:
+            self.nbytes, self.sizes = unit.nbytes, [member.nbytes for member in unit.members]
+        return self
+
 
 @dataclass(frozen=True)
-class Recording:
-    trace: Trace
-    ops: Sequence[Op]
-    unit_keys: dict[str, Hashable]
-    """By the tensor's id in the trace."""
-    state_was_born: bool
+class _Block:
+    id: str
+    first: int
+    last: int
+    drops: Sequence[Unit]
+    needs: Sequence[Unit]
 
 
 class Recorder:
@@ -52,14 +52,19 @@ class Recorder:
         """Each unit that has been busy since its last use, with the op at which that began."""
         self._device, self._residency, self._budget, self._roster = device, residency, budget, roster
         self._lives = {
-            u: _Life(u.nbytes, persistent=True) for u in roster.units if u.kind is not Kind.ACTIVATION
+            u: _Life(persistent=True).measure(u) for u in roster.units if u.kind is not Kind.ACTIVATION
         }
+        self._blocks: list[_Block] = []
         self._state_bytes = self._optimizer_bytes()
         self._died_bytes = 0
+        self._op_is_open = False
+
+    @property
+    def state_was_born(self) -> bool:
+        return self._optimizer_bytes() > self._state_bytes
 
     def close_op(self) -> None:
-        if self.ops and self.ops[-1].end is None:
-            self.ops[-1].end = self._device.record()
+        self._op_is_open = False
         for unit in list(self.in_use)[:_CHECKS_PER_OP]:
             since = self.in_use.pop(unit)
             if unit.is_busy():
@@ -68,17 +73,17 @@ class Recorder:
                 self._lives[unit].held.append((since, len(self.ops) - 1))
 
     def open_op(self, key: Hashable | None, size: int, units: Iterable[Unit]) -> None:
-        self._died_bytes = 0
+        self._died_bytes, self._op_is_open = 0, True
         unmanaged = self._unmanaged_bytes()
         least = unmanaged - self._budget.doubtful_bytes  # Growth is measured from here.
-        self.ops.append(Op(key, size, self._device.record(), least, unmanaged))
+        self.ops.append(Op(key, size, least, unmanaged))
         for unit in units:
             self.used(unit)
 
     def used(self, unit: Unit) -> None:
         lasting = unit.kind in (Kind.PARAMETER, Kind.OPTIMIZER)
-        life = self._lives.get(unit) or self._lives.setdefault(unit, _Life(0, lasting))
-        life.nbytes, life.died = max(life.nbytes, unit.nbytes), None
+        life = self._lives.get(unit) or self._lives.setdefault(unit, _Life(lasting))
+        life.measure(unit).died = None
         life.uses.append(len(self.ops) - 1)
         self.in_use.setdefault(unit, len(self.ops) - 1)
 
@@ -86,6 +91,13 @@ class Recorder:
         if self.ops:
             self.used(unit)
             self._lives[unit].writes.append(len(self.ops) - 1)
+
+    def split(self, unit: Unit, other: Unit) -> None:
+        if life := self._lives.get(unit):
+            life.nbytes = 0
+            self._lives[other] = _Life(False, uses=[life.uses[0]], held=[(life.uses[0], len(self.ops) - 1)])
+            life.measure(unit)
+            self.used(other)
 
     def removed(self, member: Member) -> None:
         if life := self._lives.get(member.unit):
@@ -95,37 +107,73 @@ class Recorder:
 
     def sample(self, scratch_bytes: int = 0) -> None:
         """`scratch_bytes` were in use a moment ago."""
-        if self.ops and self.ops[-1].end is None:
+        if self._op_is_open:
             self.ops[-1].peak_bytes = max(self.ops[-1].peak_bytes, self._unmanaged_bytes() + scratch_bytes)
 
-    def finish(self) -> Recording:
+    def note_block(self, name: str, first: int, drops: Sequence[Unit], needs: Sequence[Unit]) -> None:
+        """A block that can be recomputed has just returned. It may be, but the trace is as if it were not."""
+        self._blocks.append(_Block(name, first, len(self.ops) - 1, drops, needs))
+
+    def finish(self, totals: Mapping[Account, float]) -> Recording:
         self.close_op()
-        last = len(self.ops) - 1
         for unit, since in self.in_use.items():
-            self._lives[unit].held.append((since, last))
-        tensors, keys = [], {}
-        for index, (unit, life) in enumerate(self._lives.items()):
-            until = last if life.died is None else max(0, life.died)
-            nbytes = life.nbytes
-            if not unit.automatic or (life.persistent and not life.uses and unit.is_busy()):
-                life.held.append((0, last) if life.persistent else (life.uses[0], until))
-                nbytes = nbytes if life.uses else unit.nbytes - unit.away_bytes
-            keys[str(index)] = unit.key
-            tensors.append(
-                TraceTensor(
-                    id=str(index),
-                    kind=unit.kind.value,
-                    bytes=nbytes,
-                    uses=tuple(dict.fromkeys(life.uses)),
-                    persistent=life.persistent,
-                    writes=tuple(dict.fromkeys(life.writes)),
-                    held=tuple(run for run in life.held if run[0] < run[1]),
-                    lives_until=None if life.persistent else until,
+            self._lives[unit].held.append((since, len(self.ops) - 1))
+        ids = {unit: str(index) for index, unit in enumerate(self._lives)}
+        seconds = tuple(totals.get(op, 0.0) for op in range(len(self.ops)))
+        trace = Trace(
+            seconds,
+            tuple(self._tensor(name, unit) for unit, name in ids.items()),
+            tuple(op.peak_bytes for op in self.ops),
+            tuple(self._finished_blocks(ids, seconds, totals)),
+        )
+        host_bytes, landing_bytes = {}, {}
+        for unit, life in self._lives.items():
+            if not self._device.is_host:
+                host_bytes[ids[unit]] = chunks.lay_out([(0, nbytes) for nbytes in life.sizes])[1]
+            elif unit.kind is Kind.ACTIVATION and len(life.sizes) == 1 and life.nbytes >= SMALL_BYTES:
+                landing_bytes[ids[unit]] = round_up(life.nbytes, BLOCK_BYTES) + BLOCK_BYTES
+        return Recording(trace, self.ops, {name: u.key for u, name in ids.items()}, host_bytes, landing_bytes)
+
+    def _tensor(self, name: str, unit: Unit) -> TraceTensor:
+        life, last = self._lives[unit], len(self.ops) - 1
+        until, nbytes = last if life.died is None else max(0, life.died), life.nbytes
+        if unit.is_only_an_input:  # It lives on only if its block is recomputed.
+            until = life.uses[-1]
+        if not unit.automatic or (life.persistent and not life.uses and unit.is_busy()):
+            life.held.append((0, last) if life.persistent else (life.uses[0], until))
+            nbytes = nbytes if life.uses else unit.nbytes - unit.away_bytes
+        return TraceTensor(
+            id=name,
+            kind=unit.kind.value,
+            bytes=nbytes,
+            uses=tuple(dict.fromkeys(life.uses)),
+            persistent=life.persistent,
+            writes=tuple(dict.fromkeys(life.writes)),
+            held=tuple(run for run in life.held if run[0] < run[1]),
+            lives_until=None if life.persistent else until,
+        )
+
+    def _finished_blocks(
+        self, ids: Mapping[Unit, str], seconds: Sequence[float], totals: Mapping[Account, float]
+    ) -> Iterable[Block]:
+        needed = {unit for block in self._blocks for unit in block.needs}
+        for block in self._blocks:
+            first, last, drops = block.first, block.last, [unit for unit in block.drops if unit in ids]
+            later = [op for unit in drops for op in self._lives[unit].uses if op > last]
+            if later and needed.isdisjoint(drops):
+                yield Block(
+                    block.id,
+                    first,
+                    last,
+                    at=min(later),
+                    seconds=totals.get(block.id, sum(seconds[first : last + 1])),
+                    drops=tuple(ids[unit] for unit in drops),
+                    needs=tuple(ids[unit] for unit in block.needs if unit in ids),
+                    scratch_bytes=max(
+                        0,
+                        max(op.peak_bytes for op in self.ops[first : last + 1]) - self.ops[first].start_bytes,
+                    ),
                 )
-            )
-        seconds = tuple((op.end or op.start).seconds_since(op.start) for op in self.ops)
-        trace = Trace(seconds, tuple(tensors), tuple(op.peak_bytes for op in self.ops))
-        return Recording(trace, self.ops, keys, self._optimizer_bytes() > self._state_bytes)
 
     def _optimizer_bytes(self) -> int:
         return sum(unit.nbytes for unit in self._roster.units if unit.kind is Kind.OPTIMIZER)

@@ -5,52 +5,67 @@ from concurrent.futures import Future
 
 from tierd import protocol
 from tierd.errors import DaemonError
-from tierd_client.link import Answer, Link
-from tierd_client.steps.recorder import Recording
+from tierd_client.link import Answer
+from tierd_client.steps.recording import Recording
 from tierd_client.steps.script import Script
+from tierd_client.steps.tuner import Tuner
 
-_PATIENCE_SECONDS = 2.0
+PATIENCE_SECONDS = 2.0
+_PATIENCE_SHARE = 0.05
+"""Of a step, for a plan that only improves on the present one."""
 
 
 class Routine:
     def __init__(self) -> None:
         self.script: Script | None = None
         self.provisional = False
-        """The script comes from a step that set things up, so the next step is recorded too."""
+        """The script comes from a step that set things up, or from another run. The next step is recorded."""
+        self.is_recalled = False
+        """That run's code may have differed, so the script does not vouch for memory."""
+        self.tuner = Tuner()
         self._wants_recording = True
         self._pending: tuple[Recording, Future[Answer[protocol.Planned]], bool] | None = None
         self._requests = self._troubles = 0
-        self._patient = False
+        self._patience_seconds = 0.0
 
     @property
     def is_settled(self) -> bool:
         return self.script is not None and not self._wants_recording and not self.provisional
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._pending is not None
+
     def should_record(self, size: int) -> bool:
         larger = self.script is not None and size > self.script.sizes[0]
-        return self._pending is None and (larger or not self.is_settled)
+        return not self.is_waiting and (larger or not self.is_settled)
 
-    def request_plan(
-        self, link: Link, recording: Recording, request: protocol.PlanRequest, *, provisional: bool
+    def recall(self, script: Script) -> None:
+        self.script, self.provisional, self.is_recalled = script, True, True
+
+    def expect(
+        self, recording: Recording, future: Future[Answer[protocol.Planned]], provisional: bool
     ) -> None:
-        future = link.send(request, protocol.Planned)
         self._pending, self._wants_recording = (recording, future, provisional), False
         self._requests += 1
-        self._patient = self._requests <= 2
+        self._patience_seconds = PATIENCE_SECONDS
+        if self.script and self._requests > 2:
+            self._patience_seconds = min(PATIENCE_SECONDS, _PATIENCE_SHARE * self.script.plan.step_seconds)
 
     def take_plan(self) -> bool:
-        """Whether a new plan has come. The first two are worth a short wait between steps."""
+        """Whether a new plan has come. It is worth one short wait between steps."""
         if self._pending is None:
             return False
         recording, future, provisional = self._pending
-        patient, self._patient = self._patient, False
+        seconds, self._patience_seconds = self._patience_seconds, 0.0
         with contextlib.suppress(TimeoutError):
             try:
-                planned, _ = future.result(_PATIENCE_SECONDS if patient else 0)
+                planned, _ = future.result(seconds)
             except DaemonError:
                 self._pending = None
                 return False
-            self.script, self.provisional, self._pending = Script(recording, planned.plan), provisional, None
+            self.script, self._pending = Script(recording, planned.solution), None
+            self.provisional, self.is_recalled = provisional, False
         return self._pending is None
 
     def had_trouble(self) -> None:

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from tierd.plan.trace import Plan
-from tierd_client.steps.recorder import Recording
+from tierd.plan import recompute, slots
+from tierd.plan.live import Solution
+from tierd_client.steps.recording import Recording
 
 NEVER = 1 << 60
 
@@ -18,14 +19,19 @@ class Order:
 
 
 class Script:
-    def __init__(self, recording: Recording, plan: Plan) -> None:
-        ops, keys = recording.ops, recording.unit_keys
-        self.plan = plan
+    def __init__(self, recording: Recording, solution: Solution) -> None:
+        ops, keys, plan = recording.ops, recording.unit_keys, solution.plan
+        tensors = recompute.apply(recording.trace, plan.recomputed).tensors
+        self.recording, self.solution, self.plan = recording, solution, plan
+        self.recomputed = frozenset(plan.recomputed)
+        self.host_slots = {keys[name]: slot for name, slot in solution.slots.host.items()}
+        self.landing_slots = {keys[name]: slot for name, slot in solution.slots.landing.items()}
+        self.host_end, self.landing_end = map(slots.end_of, (solution.slots.host, solution.slots.landing))
         self.count = count = len(ops)
         self.position_of = {op.key: index for index, op in enumerate(ops) if op.key is not None}
         self.sizes = [op.size for op in ops]
-        self.uses = {keys[tensor.id]: tensor.uses for tensor in recording.trace.tensors}
-        self._persistent = {keys[tensor.id] for tensor in recording.trace.tensors if tensor.persistent}
+        self.uses = {keys[tensor.id]: tensor.uses for tensor in tensors}
+        self._persistent = {keys[tensor.id] for tensor in tensors if tensor.persistent}
 
         self.next_sure, self.growth_bytes = [count] * count, [0] * count
         """For each op, the next that every step sees, and how far memory grows before then."""
@@ -54,10 +60,8 @@ class Script:
             if move.fetch_at is not None:
                 self.fetch_at[move.fetch_at % count].append(order)
         for key, uses in self.uses.items():
-            if (
-                uses and key in self._persistent and key not in starts_away
-            ):  # In case another plan ran before.
-                self.fetch_at[0].append(Order(uses[0], key))
+            if uses and key in self._persistent and key not in starts_away:
+                self.fetch_at[0].append(Order(uses[0], key))  # In case another plan ran before.
 
     def next_use(self, unit_key: Hashable, position: int) -> int:
         uses = self.uses.get(unit_key, ())

@@ -1,0 +1,1 @@
+"""Recomputing: taping the ops of a block, dropping what it saved, and making that again."""

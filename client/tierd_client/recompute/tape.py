@@ -1,0 +1,225 @@
+"""A tape: the kernels that a block ran, and the storages that they passed to one another.
+
+Note [Tapes]
+A block is recomputed by running its kernels again, not its Python. So hooks, counters and caches in Python
+see one forward pass, and a side effect can only be one that torch's dispatcher shows. A block is refused if
+it writes to a tensor that it did not make, or calls an op from outside torch. What the dispatcher does not
+show, such as a kernel that writes through a raw pointer, is caught by a trial: the first time that a
+sequence of ops is seen, it is replayed at once and the bits are compared.
+
+A tape keeps the storages that it reads, its *inputs*. While it has tensors to make, every op is looked at,
+and one that is about to write to an input has the tape replayed first.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from tierd_client import private
+from tierd_client.devices import generators
+from tierd_client.devices.base import Device
+from tierd_client.saved import Saved
+from tierd_client.units import tensors_in
+
+Runner = Callable[[Sequence[Saved], int, Callable[[], Any]], Any]
+"""Makes a call that reads those inputs and makes that many bytes."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A tensor on one of a tape's storages, which are numbered."""
+
+    number: int
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Tensor, number: int) -> "View":
+        return View(number, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    saved: Saved
+    nbytes: int
+    original: weakref.ref[Tensor]
+    version: int
+
+    def has_changed(self) -> bool:
+        """By a write that no op on this thread made."""
+        original, member = self.original(), self.saved.member
+        is_whole = (member and member.away) or self.saved.tensor.untyped_storage().nbytes() >= self.nbytes
+        return not is_whole or (original is not None and private.version(original) != self.version)
+
+
+@dataclass(slots=True)
+class _Entry:
+    op: Any
+    args: Any
+    kwargs: dict[str, Any]
+    reads: list[int]
+    writes: list[int]
+    makes: dict[int, int]
+    """By the position of the result."""
+    restorers: Sequence[Callable[[], bool]]
+    """Of the random state before it."""
+
+
+class _RefusedError(Exception):
+    """Its text says why the block cannot be recomputed."""
+
+
+class Tape:
+    def __init__(self, device: Device, keep: Callable[[Tensor], Saved]) -> None:
+        self.refusal: str | None = None
+        self.inputs: dict[int, Input] = {}
+        self._device, self._keep, self._stream = device, keep, device.note_stream()
+        self._entries: list[_Entry] = []
+        self._sizes: list[int] = []
+        self._numbers: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
+        """By the identity of the storage."""
+
+    @property
+    def signature(self) -> int:
+        return hash(tuple(entry.op for entry in self._entries))
+
+    def made(self) -> list[tuple[UntypedStorage, int]]:
+        """The storages that it has made and that still live."""
+        found = ((ref(), number) for ref, number in self._numbers.values() if number not in self.inputs)
+        return [(storage, number) for storage, number in found if storage is not None]
+
+    # Recording
+
+    def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
+        entry = None
+        try:
+            with private.unguarded():
+                entry = self._before(op, args, kwargs)
+        except _RefusedError as error:
+            self.refusal = str(error)
+        result = call()
+        if entry is not None:
+            with private.unguarded():
+                self._after(entry, result)
+        return result
+
+    def _before(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry | None:
+        written = private.written_by(op, args, kwargs)
+        if op.namespace not in ("aten", "profiler"):
+            raise _RefusedError(f"it calls {op}, which may have side effects")
+        if not written and not private.op_effects(op)[0]:
+            return None
+        if op.overloadpacket is torch.ops.aten.set_:
+            raise _RefusedError("it gives a tensor another storage")
+        if self._device.note_stream() != self._stream:
+            raise _RefusedError("it computes on several streams")
+        reads: list[int] = []
+        views = self._viewed(args, reads), {name: self._viewed(v, reads) for name, v in kwargs.items()}
+        writes = [self._number_of(tensor) for tensor in written]
+        if any(number in self.inputs for number in writes):
+            raise _RefusedError(f"it changes a tensor that it did not make, by {op}")
+        restorers = self._save_random(op, (*args, *kwargs.values()))
+        return _Entry(op, *views, reads, writes, {}, restorers)
+
+    def _after(self, entry: _Entry, result: Any) -> None:
+        for position, tensor in enumerate(tensors_in([result])):
+            storage = private.plain_storage(tensor)
+            if storage is None:
+                self.refusal = f"{entry.op} makes a tensor that is not a plain dense one"
+            elif self._find(storage) is None:
+                entry.makes[position] = self._add(storage)
+        if entry.makes or entry.writes:
+            self._entries.append(entry)
+
+    def _viewed(self, value: Any, reads: list[int]) -> Any:
+        if isinstance(value, Tensor):
+            reads.append(self._number_of(value))
+            return View.of(value, reads[-1])
+        return [self._viewed(item, reads) for item in value] if isinstance(value, list | tuple) else value
+
+    def _number_of(self, tensor: Tensor) -> int:
+        storage = private.plain_storage(tensor)
+        if storage is None or not is_plain_view(tensor):
+            raise _RefusedError("it uses a tensor that is not a plain dense one")
+        if (number := self._find(storage)) is None:
+            number, base = self._add(storage), private.base(tensor)
+            self.inputs[number] = Input(
+                self._keep(tensor), storage.nbytes(), weakref.ref(base), private.version(base)
+            )
+        return number
+
+    def _find(self, storage: UntypedStorage) -> int | None:
+        found = self._numbers.get(id(storage))
+        return found[1] if found and found[0]() is storage else None
+
+    def _add(self, storage: UntypedStorage) -> int:
+        self._numbers[id(storage)] = weakref.ref(storage), len(self._sizes)
+        self._sizes.append(storage.nbytes())
+        return len(self._sizes) - 1
+
+    def _save_random(self, op: Any, values: Sequence[Any]) -> list[Callable[[], bool]]:
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return []
+        own = [value for value in values if isinstance(value, torch.Generator)]
+        return [self._device.save_random(), generators.save(*own)]
+
+    # Replaying
+
+    def keep_only(self, wanted: Collection[int]) -> None:
+        """Forget the ops and inputs that have no part in the storages with these numbers."""
+        needed, kept = set(wanted), []
+        for entry in reversed(self._entries):
+            if not needed.isdisjoint((*entry.makes.values(), *entry.writes)):
+                kept.append(entry)
+                needed.update(entry.reads)
+        self._entries, self._numbers = kept[::-1], {}
+        self.inputs = {number: found for number, found in self.inputs.items() if number in needed}
+
+    def replay(self, run: Runner, *, poison: bool = False) -> Iterator[tuple[int, UntypedStorage]]:
+        """Each storage that it makes, as soon as no later op uses it."""
+        last_use = {n: entry for entry in self._entries for n in (*entry.reads, *entry.makes.values())}
+        made: dict[int, Tensor] = {}
+        for entry in self._entries:
+            inputs = [self.inputs[number].saved for number in entry.reads if number in self.inputs]
+            nbytes = sum(self._sizes[number] for number in entry.makes.values())
+            results = tensors_in([run(inputs, nbytes, functools.partial(self._call, entry, made))])
+            made.update((number, results[position]) for position, number in entry.makes.items())
+            del results
+            if poison and "empty" in entry.op.__name__:  # Or stale bytes could pass for an unseen kernel's.
+                for number in entry.makes.values():
+                    private.as_bytes(made[number].untyped_storage()).fill_(0xA5)
+            for number in (*entry.reads, *entry.makes.values()):
+                if last_use[number] is entry and number in made:
+                    yield number, made.pop(number).untyped_storage()
+
+    def _call(self, entry: _Entry, made: dict[int, Tensor]) -> Any:
+        def real(value: Any) -> Any:
+            if isinstance(value, View):
+                found = self.inputs.get(value.number)
+                return value.on((found.saved.tensor if found else made[value.number]).untyped_storage())
+            return [real(item) for item in value] if isinstance(value, list) else value
+
+        now = self._save_random(entry.op, (*entry.args, *entry.kwargs.values()))
+        try:
+            for restore in entry.restorers:
+                restore()
+            return entry.op(*real(entry.args), **{name: real(value) for name, value in entry.kwargs.items()})
+        finally:
+            for restore in now:
+                restore()
+
+
+def is_plain_view(tensor: Tensor) -> bool:
+    """Whether a `View` says all that there is to say about it."""
+    return not (tensor.is_conj() or tensor.is_neg() or tensor.is_inference())

@@ -1,0 +1,28 @@
+"""The runtime's handles on tensors. Unlike other aliases, they let a storage leave."""
+
+import weakref
+from collections.abc import Callable, Hashable
+
+from torch import Tensor
+
+from tierd_client import private
+from tierd_client.units import Member
+
+
+class Saved:
+    """What autograd or a tape keeps. `tensor` shares the original's storage, strides and version counter."""
+
+    __slots__ = ("__weakref__", "key", "member", "recompute", "site", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor.detach()
+        self.version = private.version(self.tensor)
+        self.member: Member | None = None
+        self.key: Hashable = None
+        self.site = ""
+        self.recompute: Callable[[], None] | None = None
+        """While the tensor is dropped, the call that brings it back."""
+
+    def join(self, member: Member) -> None:
+        self.member = member
+        member.handles.add(weakref.ref(self, member.handles.discard))

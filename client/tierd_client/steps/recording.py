@@ -1,0 +1,72 @@
+"""A recorded step: its trace, and the names by which a later step is matched to it."""
+
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from tierd.plan.live import Task
+from tierd.plan.trace import Block, Link, Trace
+from tierd_client.steps.clock import Account
+
+
+@dataclass(slots=True)
+class Op:
+    key: Hashable | None
+    """None for a stray use, which planned steps see only if its tensor is away."""
+    size: int
+    start_bytes: int
+    peak_bytes: int
+    """This and `start_bytes` count the memory that is in no unit."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    trace: Trace
+    ops: Sequence[Op]
+    unit_keys: dict[str, Hashable]
+    """By the tensor's id in the trace, as are the next two. See `Task` for those."""
+    host_bytes: dict[str, int]
+    landing_bytes: dict[str, int]
+
+    def task(self, memory_bytes: int, links: tuple[Link, ...]) -> Task:
+        return Task(self.trace, memory_bytes, links, self.host_bytes, self.landing_bytes)
+
+    def labels(self) -> str:
+        """All that its task leaves out."""
+        return json.dumps(
+            [[(op.key, op.size, op.start_bytes, op.peak_bytes) for op in self.ops], self.unit_keys]
+        )
+
+    @staticmethod
+    def of(task: Task, labels: str) -> "Recording":
+        rows, keys = json.loads(labels)
+        ops = [Op(_key(key), *map(int, numbers)) for key, *numbers in rows]
+        if len(ops) != len(task.trace.ops):
+            raise ValueError("the labels are for another trace")
+        keys = {tensor.id: _key(keys[tensor.id]) for tensor in task.trace.tensors}
+        return Recording(task.trace, ops, keys, task.host_bytes, task.landing_bytes)
+
+    def retimed(self, totals: Mapping[Account, float], weight: float) -> "Recording":
+        """With a planned step's times, by `weight`. One that covers several ops is divided as before."""
+        before = self.trace.ops
+        seen, seconds = sorted(account for account in totals if isinstance(account, int)), list[float]()
+        for first, stop in pairwise([*seen, len(before)]):
+            old = [part + 1e-9 for part in before[first:stop]]
+            scale = 1 + weight * (totals[first] / sum(old) - 1)
+            seconds += [part * scale for part in old]
+
+        def forward(block: Block, ops: Sequence[float]) -> float:
+            return sum(ops[block.first : block.last + 1]) + 1e-9
+
+        replayed = {
+            b: b.seconds + weight * (totals[b.id] - b.seconds) for b in self.trace.blocks if b.id in totals
+        }
+        share = sum(replayed.values()) / sum(forward(b, seconds) for b in replayed) if replayed else 1.0
+        blocks = (replace(b, seconds=replayed.get(b, share * forward(b, seconds))) for b in self.trace.blocks)
+        return replace(self, trace=replace(self.trace, ops=tuple(seconds), blocks=tuple(blocks)))
+
+
+def _key(value: Any) -> Hashable:
+    return tuple(map(_key, value)) if isinstance(value, list) else value

@@ -1,0 +1,258 @@
+"""Finding the step that repeats, and keeping its plan true from step to step and from run to run."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import tierd_client
+from tests.client.harness import DEVICE, bits, mlp, new_job, randn, squeeze, train, with_adam
+from tests.support import MIB, slow_writes, tierd, until
+from tierd_client.backing.arena import Arena
+from tierd_client.devices import pages
+from tierd_client.devices.cpu import CpuDevice
+from tierd_client.steps.pacer import Pacer
+from tierd_client.steps.rhythm import Rhythm
+
+ROWS = 2048
+"""Each layer then saves 1 MiB."""
+
+
+@pytest.fixture
+def followed(monkeypatch):
+    """For each step, whether it ran by a plan alone."""
+    found, end = [], Pacer.end
+
+    def noting(self, outline):
+        if self.is_open:
+            found.append(self.is_vouched_for and not self.watched)
+        end(self, outline)
+
+    monkeypatch.setattr(Pacer, "end", noting)
+    return found
+
+
+def backward(model, rows=ROWS):
+    model(randn(rows, 128)).square().mean().backward()
+
+
+def step(optimizer):
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def accumulation(model, optimizer, number):
+    for _ in range(3):
+        backward(model)
+    step(optimizer)
+
+
+def short_last_batch(model, optimizer, number):
+    for _ in range(2 if number % 2 else 1):
+        backward(model)
+    step(optimizer)
+
+
+def shapes(model, optimizer, number):
+    backward(model, (ROWS, 2 * ROWS, ROWS + 99)[number % 3])
+    step(optimizer)
+
+
+def with_evaluation(model, optimizer, number):
+    backward(model)
+    step(optimizer)
+    with torch.no_grad():
+        model(randn(ROWS, 128))
+
+
+@pytest.mark.parametrize(
+    ("loop", "attached"),
+    [
+        (accumulation, True),
+        (accumulation, False),
+        (short_last_batch, True),
+        (shapes, True),
+        (with_evaluation, True),
+    ],
+)
+def test_a_loop_that_repeats_comes_to_run_by_its_plans_alone(loop, attached, followed):
+    def run(job=None):
+        torch.manual_seed(0)
+        model, optimizer = with_adam(mlp(depth=6))
+        if job:
+            job.attach(model, optimizer if attached else None)
+        for number in range(11):
+            loop(model, optimizer, number)
+        return bits(model)
+
+    expected, job = run(), squeeze(new_job(offload="activations"), 5 * MIB)
+    assert run(job) == expected and job.stats()["fetched_bytes"] > 10 * MIB
+    assert followed[-3:] == [True] * 3
+
+
+@pytest.mark.parametrize("turns", [1, 3])
+def test_optimizers_that_take_turns(turns, followed):
+    (maker, first), (critic, second) = with_adam(mlp(depth=3)), with_adam(mlp(depth=4))
+    job = squeeze(new_job(offload="activations"), 4 * MIB).attach([maker, critic], [first, second])
+    for _ in range(7):
+        for _ in range(turns):
+            critic(maker(randn(ROWS, 128)).detach()).mean().backward()
+            step(second)
+        critic(maker(randn(ROWS, 128))).mean().backward()
+        step(first)
+        second.zero_grad()
+    assert followed[-4:] == [True] * 4 and job.stats()["fetched_bytes"] > 10 * MIB
+
+
+@pytest.mark.parametrize("cycle", ["a", "ab", "aaaaaaab", "abac"])
+def test_a_rhythm_is_learned_in_three_cycles(cycle):
+    rhythm = Rhythm()
+    for number, outline in enumerate(itertools.islice(itertools.cycle(cycle), 600)):
+        assert number < 3 * len(cycle) or rhythm.guess("x") == outline
+        rhythm.note("x", outline)
+    assert rhythm.guess("another opening") is None
+
+
+def test_one_odd_step_does_not_change_the_guess_and_two_do():
+    rhythm = Rhythm()
+    for outline in "aaaab":
+        rhythm.note("x", outline)
+    assert rhythm.guess("x") == "a"
+    rhythm.note("x", "b")
+    assert rhythm.guess("x") == "b"
+
+
+def test_a_second_run_starts_planned_even_under_a_new_daemon(start_daemon):
+    daemon = start_daemon()
+
+    def run(room_mib=4, depth=8, steps=1):
+        torch.manual_seed(0)
+        model, optimizer = with_adam(mlp(depth=depth))
+        with squeeze(new_job(daemon=daemon.socket), room_mib * MIB).attach(model, optimizer) as job:
+            loss = model(randn(ROWS, 128)).sum()
+            was_planned, residency = job.stats()["planned"], job._runtime.residency
+            on_demand, prefetch = [], residency.prefetch
+            residency.prefetch = lambda unit: (
+                unit.away_bytes and on_demand.append(unit.holds),
+                prefetch(unit),
+            )
+            loss.backward()
+            result, ahead = bits(model), 0 in on_demand
+            step(optimizer)
+            train(model, optimizer, steps - 1, ROWS)
+        return was_planned, result, ahead
+
+    was_planned, expected, ahead = run(steps=3)
+    assert not was_planned and not ahead
+    daemon.stop()
+    daemon.start()
+    assert run()[:2] == run(room_mib=6)[:2] == (True, expected)
+    assert not run(depth=7)[0]
+
+    for path in (daemon.folder / "state/tierd/plans").iterdir():
+        entry = json.loads(path.read_text())
+        for damaged in ("{", json.dumps(entry | {"labels": "[[], {}]"}), json.dumps(entry | {"version": 2})):
+            path.write_text(damaged)
+            assert run()[:2] == (False, expected)
+
+
+def test_a_drive_that_slows_is_measured_again_and_the_prediction_follows(monkeypatch):
+    model, optimizer = with_adam(mlp(depth=12))
+    job = squeeze(new_job(offload="activations", host_memory=0), 4 * MIB).attach(model, optimizer)
+    train(model, optimizer, 5, ROWS)
+    slow_writes(monkeypatch, 0.2)
+
+    def has_followed():
+        train(model, optimizer, 1, ROWS)
+        return job.stats()["predicted_step_seconds"] > 0.4
+
+    until(has_followed, 60)
+    assert job._runtime.mover.links()[0].write_bytes_per_second < 8 * MIB / 0.2
+
+
+def test_a_live_trace_is_saved_and_planned_from_the_command_line(start_daemon, folder):
+    daemon, (model, optimizer) = start_daemon(), with_adam(mlp(depth=6))
+    job = tierd_client.attach(model, optimizer, daemon=daemon.socket, name="mine")
+
+    def trace(*arguments):
+        return tierd("trace", *arguments, "--socket", daemon.socket)
+
+    assert "'mine' has no trace yet" in trace("mine").stderr
+    assert "No job has the id or name 'other'" in trace("other").stderr
+    for number in range(3):
+        with_evaluation(model, optimizer, number)
+    daemon.stop()
+    daemon.start()
+    until(lambda: job.stats() and daemon.get("/v1/jobs"))
+    assert "Cannot write" in trace("mine", "-o", folder).stderr
+    with new_job(daemon=daemon.socket, name="mine"):
+        assert "2 jobs are named 'mine'" in trace("mine").stderr
+        assert trace(job.stats()["id"], "-o", folder / "t.json").returncode == 0
+    kinds = {tensor["kind"] for tensor in json.loads((folder / "t.json").read_text())["tensors"]}
+    assert kinds == {"activation", "parameter", "gradient", "optimizer"}
+    assert (
+        "predicted step"
+        in tierd("plan", "swap", folder / "t.json", "--memory=100%", "--nvme=1GB:1GB/s").stdout
+    )
+
+
+@pytest.mark.on("cpu")
+def test_steady_steps_land_activations_in_their_slots_and_allocate_nothing_for_them(monkeypatch):
+    def run(job=None):
+        torch.manual_seed(0)
+        model, optimizer = with_adam(mlp(depth=12))
+        train(*(job.attach(model, optimizer) and (model, optimizer) if job else (model, optimizer)), 4, ROWS)
+        sizes, allocate, fetched = [], CpuDevice.allocate, job and job.stats()["fetched_bytes"]
+        monkeypatch.setattr(
+            CpuDevice, "allocate", lambda d, n, *rest: sizes.append(n) or allocate(d, n, *rest)
+        )
+        train(model, optimizer, 2, ROWS)
+        assert not job or (not any(sizes) and job.stats()["fetched_bytes"] >= fetched + 8 * MIB)
+        return bits(model)
+
+    assert run() == run(squeeze(new_job(offload="activations"), 6 * MIB))
+
+
+@pytest.mark.on("cpu")
+def test_an_arena_keeps_only_the_pages_that_it_is_allowed():
+    arena = Arena(64 * MIB)
+
+    def visit(offset, fill=True):
+        storage, fresh = arena.take(offset, 16 * MIB - 64, 64)
+        assert arena.take(offset + MIB, MIB, 0) is None
+        if fill:
+            torch.empty(0, dtype=torch.uint8).set_(storage).fill_(1)
+            arena.filled(storage.data_ptr())
+        return fresh
+
+    visit(0)
+    start = pages.resident_bytes()[0]
+    arena.shed(20 * MIB)
+    assert [visit(48 * MIB, fill=False), visit(0), visit(32 * MIB)] == [True] * 3
+    arena.collect()
+    assert arena.idle_bytes == 16 * MIB and abs(pages.resident_bytes()[0] - start - 16 * MIB) < 4 * MIB
+    assert not visit(0)
+    arena.shed(0)
+    assert arena.idle_bytes == 0 and pages.resident_bytes()[0] < start + 4 * MIB
+
+
+@pytest.mark.on("sim", "cuda")
+def test_steady_steps_keep_copies_in_their_host_slots_and_allocate_nothing(monkeypatch):
+    model, optimizer = with_adam(nn.Sequential(mlp(depth=8), nn.Linear(128, 2048), nn.Linear(2048, 128)))
+    job = squeeze(new_job(host_memory="64MiB"), 4 * MIB).attach(model, optimizer)
+    job._runtime.pacer.repertoire.retime = lambda: None
+    train(model, optimizer, 6, ROWS // 2)
+    host, placed = job._runtime.mover.host, []
+    allocate, reserved = host.allocate, (host.lease.space.reserved_end, torch.cuda.memory_reserved(DEVICE))
+
+    def noting(nbytes, slot=None, **options):
+        extent = allocate(nbytes, slot, **options)
+        placed.append(slot is not None and slot.offset <= extent.offset <= slot.end - nbytes)
+        return extent
+
+    monkeypatch.setattr(host, "allocate", noting)
+    train(model, optimizer, 3, ROWS // 2)
+    assert placed and all(placed)
+    assert (host.lease.space.reserved_end, torch.cuda.memory_reserved(DEVICE)) == reserved

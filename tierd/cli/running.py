@@ -1,0 +1,18 @@
+"""Reaching the daemon, for the commands that need one."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tierd.connection import Connection, find_daemon
+from tierd.errors import DaemonError
+
+SocketOption = Annotated[Path | None, typer.Option(help="The daemon's socket; also TIERD_SOCKET.")]
+
+
+def running_daemon(socket: Path | None) -> Connection:
+    connection = find_daemon(socket)
+    if connection is None:
+        raise DaemonError("No daemon is running. Start one with `tierd serve`, or pass --socket.")
+    return connection

@@ -1,0 +1,99 @@
+"""The daemon's planner: it works off the event loop, and keeps plans on disk for a job's next run."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from tierd import protocol
+from tierd.errors import DaemonError, TierdError
+from tierd.plan import live
+from tierd.sizes import MIB
+
+log = logging.getLogger("tierd")
+_MOST_FILES, _MOST_BYTES = 256, 256 * MIB
+_SIMILAR_MEMORY = 1.02
+
+
+@dataclass(frozen=True)
+class _Entry:
+    task: live.Task
+    solution: live.Solution
+    labels: str
+    format: Literal["tierd-plan"] = "tierd-plan"
+    version: Literal[1] = 1
+
+
+_ENTRY = TypeAdapter(_Entry)
+
+
+class Plans:
+    """A plan is advice, so an entry that cannot be read or written costs only a slower start."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    async def make(self, user: str, request: protocol.PlanRequest) -> protocol.Planned:
+        return await asyncio.to_thread(self._make, user, request)
+
+    async def recall(self, user: str, request: protocol.RecallRequest) -> protocol.Recalled:
+        return await asyncio.to_thread(self._recall, user, request)
+
+    def _make(self, user: str, request: protocol.PlanRequest) -> protocol.Planned:
+        solution = live.solve(request.task, request.present)
+        if request.fingerprint is not None:
+            try:
+                self._store(
+                    self._path(user, request.fingerprint), _Entry(request.task, solution, request.labels)
+                )
+            except OSError as error:
+                log.warning("Cannot keep a plan in %s: %s.", self._folder, error.strerror)
+        return protocol.Planned(solution)
+
+    def _recall(self, user: str, request: protocol.RecallRequest) -> protocol.Recalled:
+        """With another limit or other tiers, the kept trace is planned again."""
+        path = self._path(user, request.fingerprint)
+        try:
+            entry = _ENTRY.validate_json(path.read_bytes())
+            entry.task.check()
+            task = replace(entry.task, memory_bytes=request.memory_bytes, links=request.links)
+            is_similar = (
+                entry.task.memory_bytes <= task.memory_bytes <= _SIMILAR_MEMORY * entry.task.memory_bytes
+            )
+            solution = (is_similar and live.reuse(task, entry.solution)) or live.solve(task)
+        except (OSError, ValueError, LookupError, TierdError):
+            raise DaemonError("No plan is kept for this job.") from None
+        with contextlib.suppress(OSError):
+            path.touch()
+        return protocol.Recalled(task, solution, entry.labels)
+
+    def _path(self, user: str, fingerprint: str) -> Path:
+        return self._folder / f"{hashlib.sha256(repr((user, fingerprint)).encode()).hexdigest()[:32]}.json"
+
+    def _store(self, path: Path, entry: _Entry) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(".partial", dir=self._folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_ENTRY.dump_json(entry))
+            os.replace(partial, path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Another job's plan is being stored, and will trim.
+            self._trim()
+
+    def _trim(self) -> None:
+        """The entries that were used longest ago go first."""
+        found = sorted(((path.stat(), path) for path in self._folder.iterdir()), key=lambda f: -f[0].st_mtime)
+        total_bytes = 0
+        for index, (status, path) in enumerate(found):
+            total_bytes += status.st_size
+            if index >= _MOST_FILES or total_bytes > _MOST_BYTES:
+                path.unlink()
