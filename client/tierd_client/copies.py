@@ -96,7 +96,7 @@ def house(members: Sequence[Member], mover: Mover, units: Iterable[Unit]) -> Non
     home, unit = members[0].home, members[0].unit
     if (
         home
-        and home.count == len(members)
+        and (home.count == len(members) or home.tier == HOST)  # A drive is written in whole blocks.
         and all(member.home is home for member in members)
         and mover.can_rewrite(home, [member.offset for member in members], regions)
         and not _is_misplaced(home, unit, mover)

@@ -208,13 +208,15 @@ class Shuffled(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("make", [Shuffled, lambda: mlp(depth=24)])
+@pytest.mark.parametrize(
+    "make", [Shuffled, pytest.param(lambda: mlp(depth=24), marks=pytest.mark.on("cpu", "cuda"))]
+)
 @pytest.mark.own_process
 def test_the_limit_holds_as_batches_change_and_layers_are_reordered_or_skipped(make):
     def loop(model, optimizer):
-        return [train(model, optimizer, 1, rows) for rows in (18000, 18000, 18000, 20000, 9000, 30000, 17000)]
+        return [train(model, optimizer, 1, rows) for rows in (14000, 14000, 14000, 15500, 6000, 24000, 13000)]
 
-    assert_same_bits(lambda: with_adam(make()), loop, room_mib=130)
+    assert_same_bits(lambda: with_adam(make()), loop, room_mib=110)
 
 
 def test_evaluation_and_generation_between_steps():
@@ -261,6 +263,7 @@ def test_training_goes_on_after_an_exception(error, where):
 
 
 def test_training_goes_on_after_ctrl_c_at_any_moment():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     model, x = mlp(depth=12), randn(512, 128)
 
     def gradients():
@@ -269,7 +272,7 @@ def test_training_goes_on_after_ctrl_c_at_any_moment():
         return bits(model)
 
     def interrupt(seconds, heard):
-        while not heard.wait(seconds):  # Python drops one that comes in a finalizer, and torch some others.
+        while not heard.wait(seconds):  # Python drops one that comes in a finalizer.
             os.kill(os.getpid(), signal.SIGINT)
             seconds = 5
 

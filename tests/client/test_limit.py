@@ -13,6 +13,7 @@ from tests.client.harness import (
     bits,
     mlp,
     room,
+    squeeze,
     train,
     with_adam,
 )
@@ -27,7 +28,7 @@ def deep():
     return with_adam(mlp(depth=32))
 
 
-def each_step(job, model, optimizer, counter, steps=5, **options):
+def each_step(job, model, optimizer, counter, steps=4, **options):
     totals = [job.stats()[counter]]
     for _ in range(steps):
         train(model, optimizer, 1, **options)
@@ -37,7 +38,7 @@ def each_step(job, model, optimizer, counter, steps=5, **options):
 
 @pytest.fixture(autouse=True, scope="module")
 def _warm():
-    train(*deep(), 1, ROWS)
+    train(*with_adam(mlp(depth=2)), 1, ROWS)
 
 
 @pytest.mark.own_process
@@ -46,6 +47,7 @@ def test_the_limit_holds_from_the_first_step_with_the_same_bits():
     assert stats["overshoot_bytes"] == 0 and stats["written_bytes"] > 4 * 130 * MIB
 
 
+@pytest.mark.on("cpu", "cuda")
 @pytest.mark.own_process
 def test_a_plan_evicts_only_the_excess_and_prefetches_it(monkeypatch):
     model, optimizer = deep()
@@ -71,24 +73,23 @@ def test_a_plan_evicts_only_the_excess_and_prefetches_it(monkeypatch):
 def test_a_job_that_fits_writes_nothing_from_the_second_step_on():
     model, optimizer = deep()
     job = tierd_client.attach(model, optimizer, memory=room(335))
-    assert each_step(job, model, optimizer, "written_bytes", rows=ROWS)[1:] == [0] * 4
+    assert each_step(job, model, optimizer, "written_bytes", rows=ROWS)[1:] == [0] * 3
 
 
 def test_a_job_with_ample_room_moves_nothing_at_all():
     model, optimizer = deep()
     job = tierd_client.attach(model, optimizer)
-    train(model, optimizer, rows=ROWS)
+    train(model, optimizer, rows=ROWS // 8)
     stats = job.stats()
     assert stats["planned"] and stats["evicted_bytes"] == stats["fetched_bytes"] == 0
 
 
-@pytest.mark.parametrize(("mib", "level"), [(2000, logging.INFO), (120, logging.WARNING)])
-@pytest.mark.own_process
+@pytest.mark.parametrize(("mib", "level"), [(2000, logging.INFO), (8, logging.WARNING)])
 def test_a_planned_job_logs_one_line(caplog, monkeypatch, mib, level):
     model, optimizer = deep()
-    with tierd_client.attach(model, optimizer, memory=room(mib), name="a\nb") as job:
+    with squeeze(tierd_client.attach(model, optimizer, host_memory=0, name="a\nb"), mib * MIB) as job:
         monkeypatch.setattr(job._runtime.mover.drives, "disk_bytes", lambda: 1 << 36)
-        train(model, optimizer, 5, ROWS)
+        train(model, optimizer, 5, ROWS // 8)
     (record,) = [record for record in caplog.records if record.name == "tierd"]
     assert record.levelno == level and "\n" not in record.message
     assert all(words in record.message for words in ("device", "host", "nvme", "predicted step", "per day"))

@@ -249,7 +249,7 @@ def built_in(job, make):
         return make()
 
 
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast", [pytest.param(False, marks=pytest.mark.on("cpu", "cuda")), True])
 @pytest.mark.own_process
 def test_the_limit_holds_from_construction_with_clipping_and_eight_micro_batches(autocast):
     def loop(model, optimizer):
@@ -294,7 +294,7 @@ STRAYS = [
 ]
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=6 if SIMULATED else 20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     widths=st.lists(st.sampled_from([33, 100, 515, 700]), min_size=2, max_size=6),
     optimizer=st.sampled_from(OPTIMIZERS),

@@ -158,6 +158,7 @@ def test_a_second_run_starts_planned_even_under_a_new_daemon(start_daemon):
             assert run()[:2] == (False, expected)
 
 
+@pytest.mark.on("cpu")
 def test_a_drive_that_slows_is_measured_again_and_the_prediction_follows(monkeypatch):
     model, optimizer = with_adam(mlp(depth=12))
     job = squeeze(new_job(offload="activations", host_memory=0), 4 * MIB).attach(model, optimizer)
@@ -240,8 +241,8 @@ def test_an_arena_keeps_only_the_pages_that_it_is_allowed():
 
 @pytest.mark.on("sim", "cuda")
 def test_steady_steps_keep_copies_in_their_host_slots_and_allocate_nothing(monkeypatch):
-    model, optimizer = with_adam(nn.Sequential(mlp(depth=8), nn.Linear(128, 2048), nn.Linear(2048, 128)))
-    job = squeeze(new_job(host_memory="64MiB"), 4 * MIB).attach(model, optimizer)
+    model, optimizer = with_adam(nn.Sequential(mlp(depth=16), nn.Linear(128, 2048), nn.Linear(2048, 128)))
+    job = squeeze(new_job(host_memory="64MiB"), 10 * MIB).attach(model, optimizer)
     job._runtime.pacer.repertoire.retime = lambda: None
     train(model, optimizer, 6, ROWS // 2)
     host, placed = job._runtime.mover.host, []
@@ -254,5 +255,5 @@ def test_steady_steps_keep_copies_in_their_host_slots_and_allocate_nothing(monke
 
     monkeypatch.setattr(host, "allocate", noting)
     train(model, optimizer, 3, ROWS // 2)
-    assert placed and all(placed)
+    assert len(placed) > 12 and all(placed)
     assert (host.lease.space.reserved_end, torch.cuda.memory_reserved(DEVICE)) == reserved

@@ -27,8 +27,10 @@ from tests.client.harness import (
     train,
     with_adam,
 )
-from tests.support import MIB
+from tests.support import MIB, until
+from tierd.plan.slots import Slot
 from tierd_client import private
+from tierd_client.steps.pacer import Pacer
 
 COUNT = MIB // 4 + 3
 TIERS = ["host", "nvme"]
@@ -62,6 +64,14 @@ def start_to_evict(job, tensor, tier):
     member.pinned, member.unit.tier = False, tier
     job._runtime.residency.evict(member.unit, force=True)
     assert member.unit.state.name == "LEAVING"
+
+
+def used_late(job, tensor):
+    """A result that needs an away tensor, and the end of the copy that fetches it."""
+    busy()
+    job.prefetch(tensor)
+    read = job._runtime.member(tensor).unit.passage.copied
+    return tensor + 1, read
 
 
 @pytest.mark.parametrize("verify", [False, True])
@@ -108,12 +118,36 @@ def test_a_fetch_that_is_called_off_does_not_land_in_another_tensor(job, tier):
 def test_a_host_extent_is_not_reused_while_a_copy_reads_it():
     job, tensor = new_job(host_memory="2MiB"), late(1)
     job.evict(tensor, "host")
-    busy()
-    result = tensor + 1
+    result, read = used_late(job, tensor)
     del tensor
     job.stats()
     stored = job.put(np.full(COUNT, 7, np.float32))
+    assert read.is_reached()
     assert result.eq(2).all() and (stored.get() == 7).all() and job.stats()["written_bytes"] == 0
+
+
+def test_a_slot_passes_to_its_next_tenant_with_no_wait_and_stays_pinned_while_a_copy_reads_it():
+    job, results = new_job(host_memory="8MiB"), []
+    host = job._runtime.mover.host
+    for value in (1, 2):
+        tensor = late(value)
+        job.pin(tensor)
+        job._runtime.member(tensor).unit.host_slot = Slot(0, 2 * MIB)
+        job.evict(tensor, "host")
+        assert job._runtime.member(tensor).offset == 0
+        result, read = used_late(job, tensor)
+        results.append(result)
+        del tensor
+        job.stats()
+    host.allocate(MIB, Slot(0, 2 * MIB))
+    assert not SIMULATED or not read.is_reached()
+    host.lease.release_idle(at_once=True)
+    assert (
+        read.is_reached()
+        and not host.lease.space.reserved_end
+        and results[0].eq(2).all()
+        and results[1].eq(3).all()
+    )
 
 
 def test_closing_waits_for_copies_before_it_unpins(job):
@@ -144,6 +178,18 @@ def test_stored_arrays_follow_their_producer_and_keep_their_memory(host_memory):
     stored.prefetch()
     stored.free()
     assert job.stats()["host_bytes"] == job.stats()["nvme_bytes"] == 0
+
+
+def test_a_handle_that_is_dropped_keeps_both_ends_of_its_prefetch_until_that_is_over():
+    job = new_job(host_memory=0)
+    stored = job.put(late(1))
+    job._runtime.mover.engine.pause()
+    stored.prefetch()
+    before = torch.cuda.memory_allocated()
+    del stored
+    assert torch.cuda.memory_allocated() == before and job.stats()["nvme_bytes"] > 0
+    job._runtime.mover.engine.resume()
+    until(lambda: job.stats()["nvme_bytes"] == 0)
 
 
 def test_pieces_are_read_and_written_in_order():
@@ -190,8 +236,10 @@ def test_a_block_is_not_freed_under_a_reader_on_another_stream(job):
         job.pin(tensor)
         busy()
         result = tensor + 1
+    address = private.first_address(tensor)
     job.evict(tensor)  # Unchanged, so nothing is copied and nothing is waited for.
-    late(5)
+    others = [late(5) for _ in range(32)]
+    assert any(abs(private.first_address(other) - address) < other.nbytes for other in others)
     with torch.cuda.stream(side):
         assert result.eq(2).all()
 
@@ -255,10 +303,12 @@ class Reader(nn.Module):
         x = self.first(x).tanh()
         weight = self.other.weight
         weight.shape, weight.sum()
-        return weight * x + weight.addcmul(x, x.exp())
+        return x * weight + weight * x + weight.addcmul(x, x.exp())
 
 
-def test_a_weight_does_not_leave_in_the_middle_of_its_op():
+def test_a_weight_does_not_leave_in_the_middle_of_its_op(monkeypatch):
+    watch = Pacer._watch
+    monkeypatch.setattr(Pacer, "_watch", lambda self, _: watch(self, False))
     assert_same_bits(lambda: with_adam(Reader()), functools.partial(train, steps=5, rows=512, width=512))
 
 
@@ -319,3 +369,18 @@ def test_ahead_of_the_gpu_a_plan_still_prefetches_within_the_limit_and_never_sto
     assert not SIMULATED or native.device_synchronizations() == stops
     assert len(requested) > 20 and set(requested) == {(0, False)}
     assert job._runtime.device.flushes() == flushes and job.stats()["peak_bytes"] <= limit
+
+
+def test_ahead_of_the_gpu_a_prefetch_waits_for_the_evictions_that_make_its_room(monkeypatch):
+    model, optimizer = with_adam(mlp(512, 12))
+    job = squeeze(new_job(host_memory="1GiB"), 16 * MIB).attach(model, optimizer)
+    train(model, optimizer, 3, 4, 512)
+    held, prefetch = [], job._runtime.residency.prefetch
+
+    def noting(unit):
+        held.extend([bool(unit.holds)] if unit.state.name == "AWAY" else [])
+        prefetch(unit)
+
+    monkeypatch.setattr(job._runtime.residency, "prefetch", noting)
+    train(model, optimizer, 1, 4, 512)
+    assert len(held) > 12 and not any(held)

@@ -27,7 +27,7 @@ class _Entry:
     task: live.Task
     solution: live.Solution
     labels: str
-    format: Literal["tierd-plan"] = "tierd-plan"
+    format: Literal["tierd-cached-plan"] = "tierd-cached-plan"
     version: Literal[1] = 1
 
 

@@ -27,7 +27,9 @@ class HostTier:
         self.lease = Lease(link, protocol.HOST, "host memory", capacity_bytes)
         space = self.lease.space
         self.mapping = PinnedMapping(device, capacity_bytes, space.file.fd)
-        space.after_reserving, space.before_releasing = self.mapping.add, self.mapping.remove
+        space.after_reserving, space.before_releasing = self.mapping.add, self._unpin
+        self._handed_over = deque[Event]()
+        """The ends of copies whose extents are free already."""
         self.slots_end = 0
         """Below it, the plan has a use for the space."""
         self.gauges = {direction: Gauge() for direction in Direction}
@@ -38,24 +40,24 @@ class HostTier:
         """They keep their extents, and their memory unless the compute streams have waited for them."""
 
     def allocate(self, nbytes: int, slot: Slot | None = None, *, anywhere: bool = False) -> Extent:
-        """In `slot`, else above all slots. With `anywhere`, wherever there is room."""
-        self.collect()
-        # Python runs ahead, so the place may be taken by copies that are as good as read.
-        fetches, lease = self._in_flight[Direction.IN], self.lease
-        floor = 0 if anywhere else self.slots_end
-        while not (self._fits_in(slot, nbytes) if slot else lease.may_have(nbytes, floor)) and any(
-            not passage.memory for passage in fetches
-        ):
-            self._retire(fetches)
-        found = 0 if anywhere and lease.may_have(nbytes) else self.floor_for(nbytes, slot)
-        if found is None:
-            raise DriveError(f"host memory is full, at {format_size(lease.space.used_bytes)}")
-        return lease.allocate(nbytes, found)
+        """In `slot`, else above all slots. With `anywhere`, wherever there is room.
 
-    def floor_for(self, nbytes: int, slot: Slot | None) -> int | None:
+        Python runs ahead, so the place may still belong to copies that the compute streams have waited for.
+        A slot's tenant is copied behind those streams, and need not wait. Any other may be written at once.
+        """
+        self.collect()
+        lease, floor = self.lease, 0 if anywhere else self.slots_end
+        if not (self._fits_in(slot, nbytes) if slot else lease.may_have(nbytes, floor)):
+            self._hand_over()
         if slot and self._fits_in(slot, nbytes):
-            return slot.offset
-        return self.slots_end if self.lease.may_have(nbytes, self.slots_end) else None
+            return lease.allocate(nbytes, slot.offset)
+        if not lease.may_have(nbytes, floor):
+            raise DriveError(f"host memory is full, at {format_size(lease.space.used_bytes)}")
+        self._wait_for_handed_over()
+        return lease.allocate(nbytes, floor)
+
+    def has_room(self, nbytes: int, slot: Slot | None) -> bool:
+        return bool(slot and self._fits_in(slot, nbytes)) or self.lease.may_have(nbytes, self.slots_end)
 
     def should_move(self, extent: Extent, slot: Slot) -> bool:
         if slot.offset <= extent.offset and extent.offset + extent.nbytes <= slot.end:
@@ -98,6 +100,8 @@ class HostTier:
         for passages in self._in_flight.values():
             while passages and passages[0].copied and passages[0].copied.is_reached():
                 passages.popleft()
+        while self._handed_over and self._handed_over[0].is_reached():
+            self._handed_over.popleft()
         for direction, (start, end, nbytes) in list(self._timed.items()):
             if end.is_reached():
                 self.gauges[direction].nbytes += nbytes
@@ -107,12 +111,24 @@ class HostTier:
     def close(self) -> None:
         for passages in self._in_flight.values():
             while passages:
-                self._retire(passages)
+                copied = passages.pop().copied
+                assert copied is not None
+                copied.synchronize()
         self.mapping.close()
         self.lease.space.close()
 
-    @staticmethod
-    def _retire(passages: deque[Passage]) -> None:
-        assert passages[0].copied is not None
-        passages[0].copied.synchronize()
-        passages.popleft()
+    def _hand_over(self) -> None:
+        """Free the extents of the copies that the compute streams have waited for."""
+        for passages in self._in_flight.values():
+            for passage in passages:
+                if passage.copied and passage.homes and not passage.memory:
+                    passage.homes = ()
+                    self._handed_over.append(passage.copied)
+
+    def _wait_for_handed_over(self) -> None:
+        while self._handed_over:
+            self._handed_over.pop().synchronize()
+
+    def _unpin(self, start: int, stop: int) -> None:
+        self._wait_for_handed_over()
+        self.mapping.remove(start, stop)

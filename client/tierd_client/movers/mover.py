@@ -114,7 +114,7 @@ class Mover:
             return home.tier == HOST and any(d.may_have(home.extent.nbytes) for d in self.drives.usable())
         if home.tier == HOST:
             return slot is not None and self.host.should_move(home.extent, slot)
-        return self.host.floor_for(home.extent.nbytes, slot) is not None
+        return self.host.has_room(home.extent.nbytes, slot)
 
     def window(self, home: Home) -> pages.SharedWindow:
         assert home.extent is not None

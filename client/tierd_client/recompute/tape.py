@@ -24,7 +24,7 @@ from tierd_client import private
 from tierd_client.devices import generators
 from tierd_client.devices.base import Device
 from tierd_client.saved import Saved
-from tierd_client.units import tensors_in
+from tierd_client.units import member_of, tensors_in
 
 Runner = Callable[[Sequence[Saved], int, Callable[[], Any]], Any]
 """Makes a call that reads those inputs and makes that many bytes."""
@@ -58,7 +58,7 @@ class Input:
 
     def has_changed(self) -> bool:
         """By a write that no op on this thread made."""
-        original, member = self.original(), self.saved.member
+        original, member = self.original(), member_of(self.saved.tensor)
         is_whole = (member and member.away) or self.saved.tensor.untyped_storage().nbytes() >= self.nbytes
         return not is_whole or (original is not None and private.version(original) != self.version)
 

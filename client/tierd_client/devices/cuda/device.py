@@ -57,7 +57,7 @@ class CudaDevice:
     def fill(self, storage: UntypedStorage, nbytes: int, stream: Hashable) -> None:
         """Give a freed storage memory again, from the blocks of `stream`. See Note [Streams]."""
         assert isinstance(stream, torch.cuda.Stream)
-        with torch.cuda.stream(stream) if self._compute.are_several else contextlib.nullcontext():
+        with torch.cuda.stream(stream) if stream != self.note_stream() else contextlib.nullcontext():
             storage.resize_(nbytes)
 
     def free(self, storage: UntypedStorage) -> None:

@@ -1,0 +1,51 @@
+"""The job's waits for a drive that is slow. `make mutants` relies on these."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from tests.client.harness import DEVICE, new_job, randn
+from tests.support import MIB, slow_writes, until
+
+
+def start_to_evict(job, tensor):
+    job.pin(tensor)
+    member = job._runtime.member(tensor)
+    member.pinned, member.unit.tier = False, "nvme"
+    job._runtime.residency.evict(member.unit, force=True)
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("entry_is_older", [False, True])
+def test_a_write_through_an_entry_is_kept_where_no_flag_can_see_it(entry_is_older, monkeypatch):
+    layer = nn.Linear(512, 512, bias=False)
+    layer.weight.detach().numpy()  # From now on its storage refuses the copy-on-write flag.
+    job = new_job().attach(layer)
+    job._runtime.pacer._watch(False)
+    entries = entry_is_older and layer.state_dict()
+    begun, _ = slow_writes(monkeypatch)
+    start_to_evict(job, layer.weight)
+    until(lambda: begun)
+    (entries or layer.state_dict())["weight"].zero_()
+    job.evict(layer)
+    assert not layer.weight.any()
+
+
+def test_a_fork_waits_for_chunks_in_flight(monkeypatch):
+    job, tensor = new_job(), randn(MIB // 32)
+    begun, ended = slow_writes(monkeypatch)
+    start_to_evict(job, tensor)
+    until(lambda: begun)
+    if (child := os.fork()) == 0:
+        os._exit(not ended)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_tensor_that_is_leaving_can_be_sent_to_another_tier_or_evicted_again(monkeypatch):
+    job, tensor = new_job(host_memory="2MiB"), torch.ones(MIB // 32, device=DEVICE)
+    slow_writes(monkeypatch)
+    start_to_evict(job, tensor)
+    job.evict(tensor, tier := "nvme" if DEVICE.type == "cpu" else "host")
+    assert job.where(tensor) == tier and tensor.eq(1).all()
