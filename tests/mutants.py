@@ -1,0 +1,125 @@
+"""`make mutants`: remove each wait and each keep-alive in turn, and fail if the tests still pass.
+
+Waits are found in the source, so a new one is tried without being listed. Arguments narrow the run to the
+mutants whose names contain them.
+"""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.sim.build import libraries
+from tests.support import ROOT
+
+CLIENT = "client/tierd_client"
+SEARCHED = (CLIENT, "tierd/drive/engine.py")
+WAITS = {"synchronize", "wait", "wait_event", "wait_for", "order", "ready", "cancel", "pause"}
+WAITS |= {"finish_leaving"}
+NOT_WAITS = {f"{CLIENT}/devices/cpu.py"}
+"""Its events are always reached."""
+OTHERS = [
+    ("movers/mover.py", "keep=(passage.memory, passage.homes)", "keep=None"),
+    ("movers/mover.py", "ready=ready.synchronize if ready else None", "ready=None"),
+    ("movers/host.py", "self._in_flight[direction].append(passage)", "pass"),
+    ("movers/passage.py", "self.copied is None or self.copied.is_reached()", "True"),
+    ("movers/passage.py", "(self.transfer is None or self.transfer.done)", "True"),
+    ("residency.py", "= [storage_of(member) for member in members]", "= []"),
+    ("stored.py", "[span], [memory], [self._home]", "[span], [], [self._home]"),
+    ("hooks/activations.py", "return tensor.detach()  #", "return tensor  #"),
+    ("hooks/activations.py", "runtime.residency.is_mid_op = True", "pass"),
+    ("hooks/gradients.py", "self._accumulating = parameter.grad.detach()", "pass"),
+    ("devices/cuda/device.py", "torch.cuda.stream(stream) if stream != self.note_stream() else ", ""),
+]
+"""Keep-alives, and waits that are not a statement of their own: the file, the text, and what replaces it."""
+KILLERS = [
+    ("sim", "tests/gpu/test_streams.py tests/client/test_waits.py"),
+    ("cpu", "tests/tierd/test_engine_waits.py tests/client/test_waits.py"),
+]
+
+
+@dataclass(frozen=True)
+class Mutant:
+    name: str
+    path: str
+    source: str
+
+
+def mutants():
+    for searched in (ROOT / name for name in SEARCHED):
+        for path in sorted(searched.rglob("*.py")) or [searched]:
+            if (name := str(path.relative_to(ROOT))) not in NOT_WAITS:
+                yield from without_waits(name, path.read_text())
+    for name, old, new in OTHERS:
+        source = (ROOT / CLIENT / name).read_text()
+        assert source.count(old) == 1, f"{name} no longer has exactly one {old!r}"
+        yield Mutant(f"{CLIENT}/{name}: {old}", f"{CLIENT}/{name}", source.replace(old, new))
+
+
+def without_waits(path, source):
+    """What a wait is called on, and with, is still evaluated, since that may start the work."""
+    tree = ast.parse(source)
+    for statement in sorted((n for n in ast.walk(tree) if isinstance(n, ast.Expr)), key=lambda n: n.lineno):
+        call = statement.value
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", getattr(call.func, "id", "")) in WAITS:
+            statement.value = ast.Tuple([call.func, *call.args])
+            yield Mutant(f"{path}:{statement.lineno}: {ast.unparse(call)}", path, ast.unparse(tree))
+            statement.value = call
+
+
+def killer_of(mutant):
+    """The first test that fails, or None. A test that hangs fails too."""
+    with tempfile.TemporaryDirectory(prefix="mutant-") as name:
+        copy = Path(name)
+        for part in ("tierd", "client", "tests"):
+            shutil.copytree(ROOT / part, copy / part)
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        (copy / "build").symlink_to(ROOT / "build")
+        if mutant:
+            (copy / mutant.path).write_text(mutant.source)
+        is_engine = mutant and not mutant.path.startswith(CLIENT)
+        for device, tests in reversed(KILLERS) if is_engine else KILLERS:
+            if failure := first_failure(copy, device, tests):
+                return failure
+    return None
+
+
+def first_failure(tree, device, tests):
+    command = [sys.executable, "-m", "pytest", "-xv", "--tb=no", "--timeout=30", "--timeout-method=thread"]
+    environment = os.environ | {"TEST_DEVICE": device, "PYTHONPATH": f"{tree}:{tree / 'client'}"}
+    with tempfile.TemporaryFile("w+") as output:  # A pipe would stay open in a crashed run's daemon.
+        run = subprocess.Popen(
+            command + tests.split(), cwd=tree, env=environment, stdout=output, stderr=output, process_group=0
+        )
+        os.waitid(os.P_PID, run.pid, os.WEXITED | os.WNOWAIT)
+        os.killpg(run.pid, 9)
+        output.seek(0)
+        lines = output.read().splitlines()
+    if run.wait() == 0:
+        return None
+    started = [line.split()[0] for line in lines if line.startswith("tests/") and "::" in line]
+    assert started, "\n".join(["No test ran:", *lines])
+    return started[-1].partition("::")[2]
+
+
+def main(*wanted):
+    libraries()
+    chosen = [m for m in mutants() if not wanted or any(part in m.name for part in wanted)]
+    if failure := killer_of(None):
+        sys.exit(f"{failure} fails with nothing removed.")
+    survivors = 0
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        for mutant, killer in zip(chosen, threads.map(killer_of, chosen), strict=True):
+            print(f"{mutant.name}\n    {f'caught by {killer}' if killer else 'SURVIVED'}", flush=True)
+            survivors += killer is None
+    print(f"{len(chosen) - survivors} of {len(chosen)} were caught.")
+    sys.exit(survivors > 0 or not chosen)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
