@@ -3,26 +3,43 @@ TORCH  ?= 2.13.0
 BIN    := .venv/bin
 PIP    := $(BIN)/pip install --quiet
 READY  := .venv/.ready
+HAS_GPU = $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+WORKERS ?= -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench mutants gpu-check gpu-rehearsal
 
 setup: $(READY)
 
 # Without a GPU, take torch's CPU build: from pip's own sources if they have it, else from PyTorch.
+# The tests run kvikio and read CuPy's signatures, but need none of the gigabytes that those depend on.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	if nvidia-smi -L >/dev/null 2>&1; then $(PIP) torch==$(TORCH); \
+	if [ "$(HAS_GPU)" ]; then $(PIP) torch==$(TORCH); \
 	else $(PIP) torch==$(TORCH)+cpu 2>/dev/null || \
 	     $(PIP) torch==$(TORCH) --index-url https://download.pytorch.org/whl/cpu || \
 	     $(PIP) torch==$(TORCH); fi
 	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps kvikio-cu13 libkvikio-cu13 rapids-logger cupy-cuda13x
 	touch $@
 
 demo: $(READY)
 	$(BIN)/tierd demo
 
+# Once on the CPU, then on the GPU, or on the simulated one where there is none.
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest $(WORKERS)
+	TEST_DEVICE=$(if $(HAS_GPU),cuda,sim) $(BIN)/pytest $(WORKERS)
+
+# GPU_PYTHON names an interpreter that has the packages already, for a machine with no network.
+gpu-check: $(if $(GPU_PYTHON),,$(READY))
+	PYTHONPATH=.:client:$$PYTHONPATH $(or $(GPU_PYTHON),$(BIN)/python) -m bench.gpu $(ARGS)
+
+gpu-rehearsal: $(READY)
+	PYTHONPATH=.:tests/sim/everywhere $(BIN)/python -m bench.gpu links workloads large \
+		--small --report build/gpu-rehearsal.json
+
+mutants: $(READY)
+	$(BIN)/python -m tests.mutants
 
 lint: $(READY)
 	$(BIN)/ruff check .

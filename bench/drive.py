@@ -22,12 +22,12 @@ TOTAL_BYTES = GIB
 ROUNDS = 5
 
 
-def tierd_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int) -> list[float]:
+def tierd_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int, total_bytes: int) -> list[float]:
     """Tensors start 64 bytes into a page, as torch's do. Small ones go in packs of 4 MiB."""
     first = memory.ctypes.data + -memory.ctypes.data % 4096 + 64
-    regions = [(first + start, tensor_bytes) for start in range(0, TOTAL_BYTES, tensor_bytes)]
+    regions = [(first + start, tensor_bytes) for start in range(0, total_bytes, tensor_bytes)]
     count = 4 * MIB // tensor_bytes if tensor_bytes < MIB else 1
-    space = Space(DriveFile(disks.unnamed_file(folder), str(folder)), 2 * TOTAL_BYTES)
+    space = Space(DriveFile(disks.unnamed_file(folder), str(folder)), 2 * total_bytes)
     with contextlib.closing(space), contextlib.closing(Engine()) as engine:
         units = []
         for pack in (regions[start : start + count] for start in range(0, len(regions), count)):
@@ -44,7 +44,7 @@ def tierd_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int) -> list[fl
                 engine.wait(transfer)
                 if transfer.error:
                     raise transfer.error
-            speeds.append(TOTAL_BYTES / (time.perf_counter() - start))
+            speeds.append(total_bytes / (time.perf_counter() - start))
     return speeds
 
 
@@ -68,7 +68,9 @@ def main() -> None:
             if shutil.which("fio"):
                 speeds["fio"].append(fio_speeds(folder))
             for size in (16 * KIB, MIB, 64 * MIB):
-                speeds[f"tensors of {format_size(size)}"].append(tierd_speeds(folder, memory, size))
+                speeds[f"tensors of {format_size(size)}"].append(
+                    tierd_speeds(folder, memory, size, TOTAL_BYTES)
+                )
     rows = [
         (name, *(common.spread([run[way] / 1e9 for run in runs]) for way in (0, 1)))
         for name, runs in speeds.items()

@@ -3,8 +3,7 @@
 import sys
 
 from bench import common
-from bench.training import run
-from bench.worker import Side
+from bench.side import Side, run
 from tierd.sizes import GIB, MIB
 
 DISK_BYTES_A_LAYER = int(1.3 * GIB)

@@ -6,20 +6,14 @@ warm-up steps. The first side is the reference for ratios and for the bits of th
 
 import argparse
 import itertools
-import json
-import os
-import statistics
-import subprocess
 import sys
-from dataclasses import asdict
-from typing import Any
 
 from bench import common
-from bench.worker import Side
+from bench.side import Result, Side, per_step, predictions, run, step_seconds
 from tierd.sizes import GIB, MIB
 from tierd.text import columns
 
-WARM_UP = 2
+_SLOW = {"drive_bytes_per_second": 50e6, "steps": 7}
 COMPARISONS = {
     "small": {
         "plain": Side("small"),
@@ -46,40 +40,39 @@ COMPARISONS = {
         "plain": Side("narrow"),
         "tierd 1GiB": Side("narrow", {"memory": "1GiB"}),
     },
+    "recompute": {
+        "gradient checkpointing": Side("deep", checkpointing=True, steps=7),
+        "tierd 1800MiB, 50 MB/s": Side("deep", {"memory": "1800MiB"}, **_SLOW),
+        "tierd 1800MiB, 50 MB/s, recompute": Side("deep", {"memory": "1800MiB", "recompute": True}, **_SLOW),
+        "plain": Side("deep", steps=7),
+    },
 }
 
 
-def run(side: Side) -> dict[str, Any]:
-    environment = dict(os.environ)
-    if not side.default_allocator:  # Which also stops a job with ample room from relaxing it.
-        environment["MALLOC_MMAP_THRESHOLD_"] = str(MIB)
-    command = [sys.executable, "-m", "bench.worker", json.dumps(asdict(side))]
-    worker = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if worker.returncode:
-        sys.exit(worker.stderr)
-    result: dict[str, Any] = json.loads(worker.stdout)
-    return result
-
-
-def step_seconds(result: dict[str, Any]) -> float:
-    return float(statistics.median(step["seconds"] for step in result["steps"][WARM_UP:]))
-
-
-def per_step(results: list[dict[str, Any]], counter: str) -> float:
-    pairs = (pair for result in results for pair in itertools.pairwise(result["steps"][WARM_UP - 1 :]))
-    return float(statistics.median(after.get(counter, 0) - before.get(counter, 0) for before, after in pairs))
-
-
 def compare(sides: dict[str, Side], rounds: int) -> str:
-    results: dict[str, list[dict[str, Any]]] = {name: [] for name in sides}
+    results: dict[str, list[Result]] = {name: [] for name in sides}
     for _, (name, side) in itertools.product(range(rounds), sides.items()):
         results[name].append(run(side))
         print(f"  {name}: {step_seconds(results[name][-1]):.2f} s", file=sys.stderr)
     reference = next(iter(results.values()))
-    rows = [("", "peak MiB", "step s", "ratio", "written MiB", "B/param", "stall s", "hooks s", "bits")]
+    rows = [
+        (
+            "",
+            "peak MiB",
+            "step s",
+            "ratio",
+            "written MiB",
+            "B/param",
+            "stall s",
+            "hooks s",
+            "predicted / measured",
+            "bits",
+        )
+    ]
     for name, own in results.items():
         ratios = [step_seconds(a) / step_seconds(b) for a, b in zip(own, reference, strict=True)]
         written = per_step(own, "written_bytes")
+        foreseen = [ratio for result in own for ratio in predictions(result)]
         rows.append(
             (
                 name,
@@ -90,6 +83,7 @@ def compare(sides: dict[str, Side], rounds: int) -> str:
                 f"{written / own[0]['parameters']:.1f}",
                 f"{per_step(own, 'stall_seconds'):.2f}",
                 f"{per_step(own, 'hook_seconds'):.3f}",
+                common.spread(foreseen) if foreseen else "",
                 "same"
                 if all(result["weights"] == reference[0]["weights"] for result in own)
                 else "DIFFERENT",

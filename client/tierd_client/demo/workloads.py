@@ -1,7 +1,7 @@
 """The models that the demo trains, and its loop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,9 +37,9 @@ def make_optimizer(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
-def loss_of(model: Any, batch_number: int) -> torch.Tensor:
+def loss_of(model: Any, batch_number: int, shape: Sequence[int] = (BATCH, TOKENS)) -> torch.Tensor:
     generator = torch.Generator().manual_seed(batch_number)
-    tokens = torch.randint(model.config.vocab_size, (BATCH, TOKENS), generator=generator)
+    tokens = torch.randint(model.config.vocab_size, tuple(shape), generator=generator).to(model.device)
     loss: torch.Tensor = model(input_ids=tokens, labels=tokens).loss
     return loss
 
@@ -55,5 +55,5 @@ def weights_digest(model: torch.nn.Module) -> str:
     digest = xxhash.xxh3_128()
     for tensor in model.state_dict().values():
         for part in tensor.reshape(-1).split(1 << 20):
-            digest.update(part.clone().numpy().data)
+            digest.update(part.to("cpu", copy=True).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -1,0 +1,73 @@
+"""One side of a comparison: what it is, running it in a process of its own, and reading its result."""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tierd.sizes import MIB
+
+WARM_UP = 2
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Side:
+    workload: str
+    options: dict[str, Any] | None = None
+    """For tierd. None is plain PyTorch."""
+    steps: int = 5
+    device: str = "cpu"
+    dtype: str = "float32"
+    batch: tuple[int, int] = (2, 512)
+    checkpointing: bool = False
+    save_on_cpu: bool = False
+    default_allocator: bool = False
+    micro_batches: int = 1
+    clip: bool = False
+    drive_bytes_per_second: float | None = None
+    """Throttles the drive in software."""
+    load: str | None = None
+    save: str | None = None
+    first_step: int = 0
+    trace: str | None = None
+    """A file for the job's trace."""
+
+
+class SideError(Exception):
+    """Its text is what the process wrote to standard error."""
+
+
+def run_module(*arguments: str, seconds: float | None = None, **variables: str) -> Result:
+    command = [sys.executable, "-m", *arguments]
+    environment = os.environ | {"USE_HUB_KERNELS": "NO"} | variables
+    worker = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=seconds)
+    if worker.returncode:
+        raise SideError(worker.stderr or f"exit status {worker.returncode}")
+    result: Result = json.loads(worker.stdout.splitlines()[-1])
+    return result
+
+
+def run(side: Side, seconds: float | None = None) -> Result:
+    # The threshold also stops a job with ample room from relaxing it.
+    variables = {} if side.default_allocator else {"MALLOC_MMAP_THRESHOLD_": str(MIB)}
+    return run_module("bench.worker", json.dumps(asdict(side)), seconds=seconds, **variables)
+
+
+def step_seconds(result: Result) -> float:
+    return float(statistics.median(step["seconds"] for step in result["steps"][WARM_UP:]))
+
+
+def per_step(results: list[Result], counter: str) -> float:
+    pairs = (pair for result in results for pair in itertools.pairwise(result["steps"][WARM_UP - 1 :]))
+    return float(statistics.median(after.get(counter, 0) - before.get(counter, 0) for before, after in pairs))
+
+
+def predictions(result: Result) -> list[float]:
+    """For each step after the warm-up, the prediction that stood before it, divided by its time."""
+    pairs = itertools.pairwise(result["steps"][WARM_UP - 1 :])
+    return [a["predicted_step_seconds"] / b["seconds"] for a, b in pairs if a.get("predicted_step_seconds")]
