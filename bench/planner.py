@@ -5,11 +5,13 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 
+from bench import common, side
 from tierd.plan.bound import least_load, lower_bound
 from tierd.plan.check import check_plan
 from tierd.plan.periods import Periods
@@ -19,7 +21,7 @@ from tierd.plan.swap import THOROUGH, plan_swaps
 from tierd.plan.trace import Link, Plan, Trace, TraceTensor
 from tierd.plan.tracefile import parse_trace
 from tierd.plan.transformer import Transformer
-from tierd.sizes import MIB, format_size
+from tierd.sizes import GIB, MIB, format_size
 from tierd.text import columns
 
 LINKS = (Link("host", 12e9, 12e9), Link("nvme:0", 3.2e9, 3.2e9))
@@ -157,17 +159,31 @@ def planning_times() -> None:
     print("CPU time to plan synthetic traces at 60% of their peak", columns(rows), sep="\n", flush=True)
 
 
+def recorded(speedup: float) -> dict[str, Trace]:
+    """Live jobs' traces, as `tierd trace` saves them, with the times of a device that is so much faster."""
+    traces = {}
+    with common.scratch(4 * GIB) as folder, common.daemon(folder):
+        for name in ("small-random", "llama-3"):
+            side.run(side.Side(name, {"memory": "2200MiB"}, steps=2, trace=str(folder / name)))
+            trace = parse_trace((folder / name).read_bytes())
+            ops = tuple(seconds / speedup for seconds in trace.ops)
+            traces[f"recorded {name}"] = replace(trace, ops=ops)
+    return traces
+
+
 def main() -> None:
     parts = ("ratios", "savings", "state", "times")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a folder of trace files")
     parser.add_argument("--only", choices=parts, action="append", help="run this part; repeat for more")
+    parser.add_argument("--record", type=float, metavar="SPEEDUP", help="add two transformers' live traces")
     arguments = parser.parse_args()
     traces = {path.stem: parse_trace(path.read_bytes()) for path in sorted(arguments.folder.glob("*.json"))}
     if not traces:
         parser.error(f"{arguments.folder} holds no .json file")
     stateful = {name: trace for name, trace in traces.items() if any(t.persistent for t in trace.tensors)}
     plain = {name: apply(trace, ()) for name, trace in traces.items() if name not in stateful}
+    stateful |= recorded(arguments.record) if arguments.record else {}
     for billions, tokens in ((1, 16_384), (8, 8_192)):
         model = Transformer.sized(billions * 10**9, value_bytes=2)
         stateful[f"synthetic {billions}B, {tokens:,} tokens"] = model.trace(tokens, 150e12, 1e12)

@@ -7,13 +7,15 @@ warm-up steps. The first side is the reference for ratios and for the bits of th
 import argparse
 import itertools
 import sys
+from dataclasses import replace
 
 from bench import common
 from bench.side import Result, Side, per_step, predictions, run, step_seconds
 from tierd.sizes import GIB, MIB
 from tierd.text import columns
 
-_SLOW = {"drive_bytes_per_second": 50e6, "steps": 7}
+_DEEP = Side("deep", steps=7, batch=(4, 512))
+_SLOW = replace(_DEEP, drive_bytes_per_second=20e6)
 COMPARISONS = {
     "small": {
         "plain": Side("small"),
@@ -41,10 +43,10 @@ COMPARISONS = {
         "tierd 1GiB": Side("narrow", {"memory": "1GiB"}),
     },
     "recompute": {
-        "gradient checkpointing": Side("deep", checkpointing=True, steps=7),
-        "tierd 1800MiB, 50 MB/s": Side("deep", {"memory": "1800MiB"}, **_SLOW),
-        "tierd 1800MiB, 50 MB/s, recompute": Side("deep", {"memory": "1800MiB", "recompute": True}, **_SLOW),
-        "plain": Side("deep", steps=7),
+        "gradient checkpointing": replace(_DEEP, checkpointing=True),
+        "tierd 1200MiB, 20 MB/s": replace(_SLOW, options={"memory": "1200MiB"}, steps=5),
+        "the same, recompute": replace(_SLOW, options={"memory": "1200MiB", "recompute": True}),
+        "plain": _DEEP,
     },
 }
 
