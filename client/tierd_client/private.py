@@ -1,5 +1,6 @@
 """Every use of torch's private parts. `check` names those that the installed version lacks."""
 
+import contextlib
 import functools
 import importlib
 import operator
@@ -37,6 +38,7 @@ NEEDED = (
     "_C._ExcludeDispatchKeyGuard",
     "_C.DisableTorchFunctionSubclass",
     "_C._DisableAutocast",
+    "_C._DisableFuncTorch",
     "nn.utils.clip_grad._clip_grads_with_norm_",
     "utils._foreach_utils._foreach_supported_types",
     "optim.Optimizer.profile_hook_step",
@@ -355,7 +357,7 @@ def op_effects(op: Any) -> tuple[bool, tuple[int, ...]]:
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that a call changes, with the running statistics that its schema is silent about."""
+    """The tensors that a call changes, with the statistics and cuDNN state that its schema leaves out."""
     found: list[Any] = []
     for position, name in _written_arguments(op):
         value = args[position] if position < len(args) else kwargs.get(name)
@@ -368,8 +370,8 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
 @functools.cache
 def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     names = [argument.name for argument in op._schema.arguments]
-    statistics = () if "backward" in op.__name__ else ("running_mean", "running_var")
-    return tuple((i, name) for i, name in enumerate(names) if i in op_effects(op)[1] or name in statistics)
+    unmarked = () if "backward" in op.__name__ else ("running_mean", "running_var", "dropout_state")
+    return tuple((i, name) for i, name in enumerate(names) if i in op_effects(op)[1] or name in unmarked)
 
 
 @functools.cache
@@ -379,9 +381,12 @@ def _training_flag(op: Any) -> int | None:
     return names.index("training") if "training" in names and not op_effects(op)[1] else None
 
 
-def without_autocast() -> AbstractContextManager[None]:
-    context: AbstractContextManager[None] = _C._DisableAutocast()
-    return context
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Inside, an op is just its kernel, whatever autocast, inference mode or vmap is in force outside."""
+    batching = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode")))
+    with torch.inference_mode(False), _C._DisableAutocast(), _C._DisableFuncTorch(), batching:
+        yield
 
 
 _PASSED_THROUGH = ("detach", "alias", "lift_fresh", "view", "t", "transpose.int", "expand", "slice.Tensor")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -15,9 +16,10 @@ from torch.nn import functional
 import tierd_client
 from tests.client.harness import DEVICE, bits, new_job, randn, room, squeeze, train, with_adam
 from tests.support import MIB
-from tierd_client import TierdError
+from tierd_client import TierdError, private
 from tierd_client.hooks import boundaries
 from tierd_client.movers.mover import Mover
+from tierd_client.recompute import settings
 
 WIDTH, ROWS = 32, 8192
 """A block's input is 1 MiB."""
@@ -158,8 +160,15 @@ def noisy(x: torch.Tensor) -> torch.Tensor:
 
 
 def past_the_dispatcher(x):
-    made = torch.empty(x.shape)
-    made.numpy()[:] = 2
+    """Its raw kernel changes nothing yet, as one with weights that start at zero."""
+    made = torch.ones(x.shape)
+    ctypes.memset(made.data_ptr(), 0, 0)
+    return x * made.to(DEVICE).exp()
+
+
+def past_the_flag(x):
+    made = torch.ones(x.shape)
+    ctypes.memset(torch._C._data_address(made), 0, 64)
     return x * made.to(DEVICE).exp()
 
 
@@ -169,7 +178,8 @@ def past_the_dispatcher(x):
         (Counting, "changes a tensor that it did not make"),
         (Statistics, "changes a tensor that it did not make"),
         (lambda: lambda x: x * noisy(x.detach()), "calls tierd_tests.noisy"),
-        (lambda: past_the_dispatcher, "did not give the same bits"),
+        (lambda: past_the_dispatcher, "hands a tensor's address to a kernel"),
+        (lambda: past_the_flag, "did not give the same bits"),
     ],
 )
 def test_a_block_with_side_effects_is_moved_instead_and_the_report_says_why(middle, reason):
@@ -190,6 +200,65 @@ def test_a_block_is_recomputed_before_what_it_read_is_overwritten(change):
             loss.backward()
 
     assert recomputed(compare(lambda: (stack()[0], None), loop)) >= 4 * 2 * 4 * MIB
+
+
+@contextlib.contextmanager
+def doubles():
+    torch.set_default_dtype(torch.float64)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_block_runs_again_under_the_settings_of_its_forward_pass():
+    def loop(model, _):
+        x = randn(ROWS, WIDTH)
+        with doubles():
+            loss = model(x).square().mean()
+        before = settings.current()
+        loss.backward()
+        assert settings.current() == before
+
+    def build():
+        return stack(lambda: lambda x: x * torch.rand(x.shape, device=DEVICE).float())[0], None
+
+    assert recomputed(compare(build, loop, MIB)) > 0
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("mode", ["inference", "batched", "new data", "lstm"])
+def test_the_modes_around_a_replay_do_not_reach_its_kernels(mode):
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x.view(8, -1, WIDTH))[0].view_as(x)
+
+    def loop(model, _):
+        x, bias = randn(ROWS, WIDTH).requires_grad_(mode == "batched"), model[0].up.bias
+        outputs = model(x).sum(0)[:2]
+        if mode == "batched":
+            return torch.autograd.grad(outputs, x, torch.eye(2), is_grads_batched=True)
+        if mode == "new data":
+            bias.data = bias.data.clone()
+        with torch.inference_mode():
+            (bias if mode == "new data" else x).mul_(2)
+        return outputs.sum().backward()
+
+    def build():
+        return stack(lambda: Recurrent(WIDTH, WIDTH) if mode == "lstm" else nn.Dropout(0.2), 2)[0], None
+
+    assert recomputed(compare(build, loop, MIB)) > 0
+
+
+def test_cudnns_dropout_state_counts_as_written():
+    op = torch.ops.aten._cudnn_rnn.default
+    state = torch.ones(1)
+    arguments = tuple(
+        state if argument.name == "dropout_state" else None for argument in op._schema.arguments
+    )
+    assert [id(tensor) for tensor in private.written_by(op, arguments, {})] == [id(state)]
 
 
 def test_a_write_that_could_not_be_seen_coming_is_an_error():

@@ -78,7 +78,7 @@ class Blocks:
         self._activations.start_block()
         self._running.call = call
         if recorder or self._should_drop(call):
-            call.tape = Tape(runtime.device, self._keep)
+            call.tape = Tape(runtime.device, self._keep, is_wary=runtime.pacer.watched)
             ops.refresh()
 
     def leave(self, module: object) -> None:
@@ -127,6 +127,7 @@ class Blocks:
 
     def _decide(self, call: _Call, tape: Tape) -> None:
         runtime, name = self._runtime, call.name
+        tape.finish()
         if tape.refusal:
             self.refusals.setdefault(name, tape.refusal)
             return

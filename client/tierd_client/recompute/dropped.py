@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from tierd.errors import TierdError
 from tierd_client import private
 from tierd_client.backing import leftovers
+from tierd_client.recompute import settings
 from tierd_client.recompute.tape import Tape, View, is_plain_view
 from tierd_client.runtime import Runtime
 from tierd_client.saved import Saved
@@ -53,7 +54,7 @@ class Dropped:
             for unit in self.units
             for member in unit.members
         }
-        self.signature = tape.signature, tuple(self._parts)
+        self.signature = tape.signature, tape.settings, tuple(self._parts)
         tape.keep_only(self._parts)
 
     @property
@@ -140,7 +141,7 @@ class Dropped:
         runtime = self._runtime
         since, blocked_seconds = time.perf_counter(), runtime.residency.blocked_seconds
         try:
-            with runtime.pacer.aside(account), torch.no_grad(), private.without_autocast():
+            with runtime.pacer.aside(account), private.plain_kernels(), settings.applied(self._tape.settings):
                 yield
         finally:  # It is compute, not the hooks' own time.
             runtime.residency.blocked_seconds = blocked_seconds + time.perf_counter() - since

@@ -4,8 +4,9 @@ Note [Tapes]
 A block is recomputed by running its kernels again, not its Python. So hooks, counters and caches in Python
 see one forward pass, and a side effect can only be one that torch's dispatcher shows. A block is refused if
 it writes to a tensor that it did not make, or calls an op from outside torch. What the dispatcher does not
-show, such as a kernel that writes through a raw pointer, is caught by a trial: the first time that a
-sequence of ops is seen, it is replayed at once and the bits are compared.
+show, such as a kernel that writes through a raw pointer, is caught in two ways. In a watched step, what the
+block has made carries the copy-on-write flag between ops, which taking its address clears. And the first time
+that a sequence of ops is seen, it is replayed at once and the bits are compared.
 
 A tape keeps the storages that it reads, its *inputs*. While it has tensors to make, every op is looked at,
 and one that is about to write to an input has the tape replayed first.
@@ -23,8 +24,9 @@ from torch import Tensor, UntypedStorage
 from tierd_client import private
 from tierd_client.devices import generators
 from tierd_client.devices.base import Device
+from tierd_client.recompute import settings
 from tierd_client.saved import Saved
-from tierd_client.units import member_of, tensors_in
+from tierd_client.units import member_for, member_of, tensors_in
 
 Runner = Callable[[Sequence[Saved], int, Callable[[], Any]], Any]
 """Makes a call that reads those inputs and makes that many bytes."""
@@ -60,7 +62,12 @@ class Input:
         """By a write that no op on this thread made."""
         original, member = self.original(), member_of(self.saved.tensor)
         is_whole = (member and member.away) or self.saved.tensor.untyped_storage().nbytes() >= self.nbytes
-        return not is_whole or (original is not None and private.version(original) != self.version)
+        is_same = (
+            original is not None and private.plain_storage(original) is self.saved.tensor.untyped_storage()
+        )
+        return not is_whole or (
+            original is not None and is_same and private.version(original) != self.version
+        )
 
 
 @dataclass(slots=True)
@@ -74,6 +81,8 @@ class _Entry:
     """By the position of the result."""
     restorers: Sequence[Callable[[], bool]]
     """Of the random state before it."""
+    is_grad_enabled: bool
+    """Some kernels then return more, for the backward pass."""
 
 
 class _RefusedError(Exception):
@@ -81,7 +90,10 @@ class _RefusedError(Exception):
 
 
 class Tape:
-    def __init__(self, device: Device, keep: Callable[[Tensor], Saved]) -> None:
+    def __init__(self, device: Device, keep: Callable[[Tensor], Saved], *, is_wary: bool) -> None:
+        self.settings = settings.current()
+        self._is_wary = is_wary
+        self._flagged: set[int] = set()
         self.refusal: str | None = None
         self.inputs: dict[int, Input] = {}
         self._device, self._keep, self._stream = device, keep, device.note_stream()
@@ -102,17 +114,44 @@ class Tape:
     # Recording
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
-        entry = None
+        entry, used = None, tensors_in((*args, *kwargs.values())) if self._is_wary else []
         try:
             with private.unguarded():
+                self._check_flags(self._own(used))
                 entry = self._before(op, args, kwargs)
         except _RefusedError as error:
+            self.finish()
             self.refusal = str(error)
         result = call()
-        if entry is not None:
-            with private.unguarded():
+        with private.unguarded():
+            if entry is not None:
                 self._after(entry, result)
+            if self._is_wary and not self.refusal:
+                for storage, number in self._own([*used, *tensors_in([result])]):
+                    # A member's flag says whether its copy is current, so it must not be set here.
+                    if not member_for(storage) and private.mark_unwritten(storage):
+                        self._flagged.add(number)
         return result
+
+    def finish(self) -> None:
+        """Take the flags off."""
+        self._check_flags(self.made())
+
+    def _own(self, tensors: Sequence[Tensor]) -> list[tuple[UntypedStorage, int]]:
+        found = ((s, self._find(s)) for s in map(private.plain_storage, tensors) if s is not None)
+        return [(storage, n) for storage, n in found if n is not None and n not in self.inputs]
+
+    def _check_flags(self, storages: Sequence[tuple[UntypedStorage, int]]) -> None:
+        for storage, number in storages:
+            if number in self._flagged:
+                self._flagged.remove(number)
+                if member := member_for(storage):  # Autograd has saved it since, and it may have moved.
+                    if not (member.flagged or member.away):
+                        private.clear_mark(storage)
+                    continue
+                if not private.is_unwritten(storage):
+                    self.refusal = "it hands a tensor's address to a kernel that torch does not see"
+                private.clear_mark(storage)
 
     def _before(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry | None:
         written = private.written_by(op, args, kwargs)
@@ -130,7 +169,7 @@ class Tape:
         if any(number in self.inputs for number in writes):
             raise _RefusedError(f"it changes a tensor that it did not make, by {op}")
         restorers = self._save_random(op, (*args, *kwargs.values()))
-        return _Entry(op, *views, reads, writes, {}, restorers)
+        return _Entry(op, *views, reads, writes, {}, restorers, torch.is_grad_enabled())
 
     def _after(self, entry: _Entry, result: Any) -> None:
         for position, tensor in enumerate(tensors_in([result])):
@@ -214,7 +253,8 @@ class Tape:
         try:
             for restore in entry.restorers:
                 restore()
-            return entry.op(*real(entry.args), **{name: real(value) for name, value in entry.kwargs.items()})
+            with torch.set_grad_enabled(entry.is_grad_enabled):
+                return entry.op(*real(entry.args), **{name: real(v) for name, v in entry.kwargs.items()})
         finally:
             for restore in now:
                 restore()
