@@ -22,7 +22,7 @@ MADV_PAGEOUT, MADV_POPULATE_READ = 21, 22
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 _KEEP_SIZE_AND_PUNCH = 0x03
 _MBIND = {"x86_64": 237, "aarch64": 235}
-_MPOL_PREFERRED = 1
+_MPOL_PREFERRED = _MFD_CLOEXEC = 1
 
 
 def _error() -> OSError:
@@ -72,6 +72,14 @@ def prefer_node(address: int, nbytes: int, node: int) -> None:
     )
     if _libc.syscall(*map(ctypes.c_ulong, numbers)):
         raise _error()
+
+
+def memfd(name: str) -> int:
+    """Conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise _error()
+    return descriptor
 
 
 def preallocate(fd: int, offset: int, nbytes: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from tierd import __version__, machine
+from tierd import __version__, libc, machine
 from tierd.config import Settings
 from tierd.drive import disks
 from tierd.errors import DriveError, SettingError
@@ -82,7 +82,7 @@ class Pool:
     def open_lease(self, place: str) -> int:
         """A new file for a lease. The caller passes it on and closes it."""
         try:
-            return os.memfd_create("tierd") if place == HOST else disks.unnamed_file(self._drive(place).path)
+            return libc.memfd("tierd") if place == HOST else disks.unnamed_file(self._drive(place).path)
         except OSError as error:
             raise DriveError(f"Cannot make a lease on {place}: {error.strerror}.") from None
 
