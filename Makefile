@@ -4,7 +4,7 @@ BIN    := .venv/bin
 PIP    := $(BIN)/pip install --quiet
 READY  := .venv/.ready
 HAS_GPU = $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-WORKERS ?= -n auto --maxprocesses 4 --dist worksteal
+WORKERS ?= -n 2 --dist worksteal
 
 .PHONY: setup demo test lint bench mutants gpu-check gpu-rehearsal
 
@@ -25,10 +25,12 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/tierd demo
 
-# Once on the CPU, then on the GPU, or on the simulated one where there is none.
+# On the CPU, and on the GPU or else the simulated one. Tests start many processes, so bytecode is kept.
 test: $(READY)
-	$(BIN)/pytest $(WORKERS)
-	TEST_DEVICE=$(if $(HAS_GPU),cuda,sim) $(BIN)/pytest $(WORKERS)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-cpu test-$(if $(HAS_GPU),cuda,sim)
+
+test-%: $(READY)
+	PYTHONDONTWRITEBYTECODE= TEST_DEVICE=$* $(BIN)/pytest $(WORKERS)
 
 # GPU_PYTHON names an interpreter that has the packages already, for a machine with no network.
 gpu-check: $(if $(GPU_PYTHON),,$(READY))

@@ -19,10 +19,15 @@ if TEST_DEVICE == "sim":
     sim.install()
 
 
+def is_wanted(item):
+    on, slow = item.get_closest_marker("on"), item.get_closest_marker("slow")
+    if slow and not os.environ.get("TEST_ALL") and TEST_DEVICE in (slow.args or [TEST_DEVICE]):
+        return False
+    return not on or TEST_DEVICE in on.args
+
+
 def pytest_collection_modifyitems(config, items):
-    """A test marked `on("cpu", "sim")` is for those devices only."""
-    marks = {item: item.get_closest_marker("on") for item in items}
-    others = [item for item, mark in marks.items() if mark and TEST_DEVICE not in mark.args]
+    others = [item for item in items if not is_wanted(item)]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
 

@@ -27,7 +27,7 @@ from tests.client.harness import (
     train,
     with_adam,
 )
-from tests.support import MIB, resident_bytes
+from tests.support import MIB, resident_bytes, until
 from tierd_client import private
 
 assert_same_bits = functools.partial(harness.assert_same_bits, offload="activations")
@@ -168,7 +168,7 @@ def test_a_graph_that_is_dropped_frees_its_space():
         output = model(randn(4096, 128))
         assert away_bytes(job) > 4 * MIB
         del output
-        assert away_bytes(job) == 0
+        until(lambda: away_bytes(job) == 0)  # A write that is in flight ends first.
 
 
 def test_a_graph_outlives_its_job():
@@ -208,9 +208,7 @@ class Shuffled(nn.Module):
         return x
 
 
-@pytest.mark.parametrize(
-    "make", [Shuffled, pytest.param(lambda: mlp(depth=24), marks=pytest.mark.on("cpu", "cuda"))]
-)
+@pytest.mark.parametrize("make", [Shuffled, pytest.param(lambda: mlp(depth=24), marks=pytest.mark.slow)])
 @pytest.mark.own_process
 def test_the_limit_holds_as_batches_change_and_layers_are_reordered_or_skipped(make):
     def loop(model, optimizer):

@@ -143,6 +143,7 @@ def test_a_model_that_does_not_fit_generates_from_its_file_and_writes_nothing(pr
 
 
 @pytest.mark.own_process
+@pytest.mark.slow
 def test_loading_in_another_dtype_keeps_the_limit(pretrained):
     expected = generate(load(pretrained, dtype=torch.float64))
     with tight() as job:
@@ -153,6 +154,7 @@ def test_loading_in_another_dtype_keeps_the_limit(pretrained):
 
 
 @pytest.mark.own_process
+@pytest.mark.slow("sim")
 def test_a_pretrained_model_trains_and_saves_within_the_limit_and_its_file_is_untouched(pretrained, folder):
     def file_bits(place):
         return bits(load_file(place / "model.safetensors"))

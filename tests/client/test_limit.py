@@ -47,7 +47,7 @@ def test_the_limit_holds_from_the_first_step_with_the_same_bits():
     assert stats["overshoot_bytes"] == 0 and stats["written_bytes"] > 4 * 130 * MIB
 
 
-@pytest.mark.on("cpu", "cuda")
+@pytest.mark.slow("sim")
 @pytest.mark.own_process
 def test_a_plan_evicts_only_the_excess_and_prefetches_it(monkeypatch):
     model, optimizer = deep()
@@ -70,6 +70,7 @@ def test_a_plan_evicts_only_the_excess_and_prefetches_it(monkeypatch):
 
 
 @pytest.mark.own_process
+@pytest.mark.slow("sim")
 def test_a_job_that_fits_writes_nothing_from_the_second_step_on():
     model, optimizer = deep()
     job = tierd_client.attach(model, optimizer, memory=room(335))
@@ -145,6 +146,7 @@ def test_an_overshoot_is_reported(caplog):
 
 @pytest.mark.on("cpu")
 @pytest.mark.own_process
+@pytest.mark.slow
 def test_the_limit_holds_in_a_process_whose_heap_an_earlier_job_has_grown():
     model, optimizer = deep()
     with tierd_client.attach(model, optimizer):

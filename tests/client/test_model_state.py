@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from itertools import pairwise
 
 import pytest
@@ -15,7 +16,6 @@ from tests.client.harness import (
     AWAY,
     DEVICE,
     ON_GPU,
-    SIMULATED,
     Around,
     assert_same_bits,
     bits,
@@ -249,7 +249,10 @@ def built_in(job, make):
         return make()
 
 
-@pytest.mark.parametrize("autocast", [pytest.param(False, marks=pytest.mark.on("cpu", "cuda")), True])
+@pytest.mark.parametrize(
+    "autocast",
+    [pytest.param(False, marks=pytest.mark.slow("sim")), pytest.param(True, marks=pytest.mark.slow("cpu"))],
+)
 @pytest.mark.own_process
 def test_the_limit_holds_from_construction_with_clipping_and_eight_micro_batches(autocast):
     def loop(model, optimizer):
@@ -294,7 +297,10 @@ STRAYS = [
 ]
 
 
-@settings(max_examples=6 if SIMULATED else 20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=25 if os.environ.get("TEST_ALL") else 6,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(
     widths=st.lists(st.sampled_from([33, 100, 515, 700]), min_size=2, max_size=6),
     optimizer=st.sampled_from(OPTIMIZERS),

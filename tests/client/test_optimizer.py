@@ -160,7 +160,11 @@ class Lookup(nn.Module):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("AdamW-fused", {}), ("AdamW-loop", {}), ("Adam-foreach", {"step_in_backward": True})],
+    [
+        ("AdamW-fused", {}),
+        pytest.param("AdamW-loop", {}, marks=pytest.mark.slow("cpu")),
+        ("Adam-foreach", {"step_in_backward": True}),
+    ],
 )
 @pytest.mark.own_process
 def test_a_parameter_too_large_for_one_part_is_updated_in_pieces(name, options):

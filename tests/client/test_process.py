@@ -18,6 +18,7 @@ from tests.client.harness import (
     with_adam,
 )
 from tests.support import output_of, script, tierd, until
+from tierd_client.demo import __main__ as demo
 
 pytestmark = pytest.mark.on("cpu")
 HOLD_A_TENSOR = """
@@ -134,6 +135,7 @@ def test_importing_the_client_imports_no_framework():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_the_demo_compares_a_built_in_model_when_it_cannot_download(folder, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(folder))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -141,6 +143,12 @@ def test_the_demo_compares_a_built_in_model_when_it_cannot_download(folder, monk
     assert result.returncode == 0, result.stderr
     assert "cannot be downloaded" in result.stdout and result.stdout.count("The weights are identical") == 2
     assert all(not line.endswith(" 0 B") for line in result.stdout.splitlines() if "tierd, memory" in line)
+
+
+def test_the_demos_comparison_finds_identical_weights(capsys):
+    assert demo.compare("llama-0", 1, "768MiB")
+    assert "The weights are identical" in (output := capsys.readouterr().out)
+    assert not next(line for line in output.splitlines() if "tierd, memory" in line).endswith(" 0 B")
 
 
 def test_after_close_a_forked_child_has_its_own_copy():

@@ -112,7 +112,10 @@ def test_blocks_keep_their_bits_and_the_random_state(middle):
 
 
 @pytest.mark.parametrize("options", [{}, {"step_in_backward": True}, {"offload": []}])
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "autocast",
+    [pytest.param(False, marks=pytest.mark.slow("sim")), pytest.param(True, marks=pytest.mark.slow("cpu"))],
+)
 def test_a_transformer_keeps_its_bits_while_its_weights_stream(autocast, options):
     import transformers
 

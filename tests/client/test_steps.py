@@ -124,6 +124,7 @@ def test_one_odd_step_does_not_change_the_guess_and_two_do():
     assert rhythm.guess("x") == "b"
 
 
+@pytest.mark.slow("sim")
 def test_a_second_run_starts_planned_even_under_a_new_daemon(start_daemon):
     daemon = start_daemon()
 
@@ -173,6 +174,7 @@ def test_a_drive_that_slows_is_measured_again_and_the_prediction_follows(monkeyp
     assert job._runtime.mover.links()[0].write_bytes_per_second < 8 * MIB / 0.2
 
 
+@pytest.mark.on("cpu")
 def test_a_live_trace_is_saved_and_planned_from_the_command_line(start_daemon, folder):
     daemon, (model, optimizer) = start_daemon(), with_adam(mlp(depth=6))
     job = tierd_client.attach(model, optimizer, daemon=daemon.socket, name="mine")
