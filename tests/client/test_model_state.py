@@ -15,6 +15,7 @@ import tierd_client
 from tests.client.harness import (
     AWAY,
     DEVICE,
+    SIMULATED,
     ON_GPU,
     Around,
     assert_same_bits,

@@ -65,10 +65,8 @@ class HostTier:
         return extent.offset < self.slots_end or self._fits_in(slot, extent.nbytes)
 
     def _fits_in(self, slot: Slot, nbytes: int) -> bool:
-        lease = self.lease
-        return lease.space.end_of_next(nbytes, slot.offset) <= slot.end and lease.may_have(
-            nbytes, slot.offset
-        )
+        is_free = self.lease.space.end_of_next(nbytes, slot.offset) <= slot.end
+        return is_free and self.lease.may_have(nbytes, slot.offset)
 
     def start(self, passage: Passage, indices: list[int], after: Event | None, *, on_gpu: bool) -> None:
         """Move the passage's spans with `indices`."""

@@ -136,9 +136,7 @@ class Pacer:
         ahead = 0
         if not self.is_vouched_for:
             scratch_bytes += _SCRATCH_BYTES
-            if (
-                self._is_first and not self.follower
-            ):  # Nothing is known yet, so writes start before their room is needed.
+            if self._is_first and not self.follower:  # Nothing is known, so writes start early.
                 ahead = min(256 * MIB, self._budget.limit_bytes // 16)
         self._budget.make_room(nbytes + scratch_bytes, ahead)
         if who:
