@@ -15,8 +15,8 @@ import tierd_client
 from tests.client.harness import (
     AWAY,
     DEVICE,
-    SIMULATED,
     ON_GPU,
+    SIMULATED,
     Around,
     assert_same_bits,
     bits,
