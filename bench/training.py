@@ -44,9 +44,8 @@ COMPARISONS = {
     },
     "recompute": {
         "gradient checkpointing": replace(_DEEP, checkpointing=True),
-        "tierd 1200MiB, 20 MB/s": replace(_SLOW, options={"memory": "1200MiB"}, steps=5),
+        "tierd 1200MiB, 20 MB/s": replace(_SLOW, options={"memory": "1200MiB"}, steps=4),
         "the same, recompute": replace(_SLOW, options={"memory": "1200MiB", "recompute": True}),
-        "plain": _DEEP,
     },
 }
 

@@ -24,6 +24,11 @@ _PROMPT_REPORT_SECONDS = 0.05
 _FLUSH_SECONDS = 2.0
 
 
+def reply_of(future: Future[Answer[R]], seconds: float) -> R | None:
+    """None if there was an error. Raising it would tie the caller's frames, and their tensors, in a cycle."""
+    return None if future.exception(seconds) else future.result()[0]
+
+
 class Link:
     def __init__(self, connection: Connection, hello: protocol.Hello) -> None:
         welcome, _ = connection.ask(hello, protocol.Welcome)

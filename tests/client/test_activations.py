@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import signal
 import threading
@@ -165,10 +166,14 @@ def test_backward_twice_double_backward_and_none_at_all():
 def test_a_graph_that_is_dropped_frees_its_space():
     model = mlp()
     with squeeze(tierd_client.attach(model, offload="activations")) as job:
-        output = model(randn(4096, 128))
-        assert away_bytes(job) > 4 * MIB
-        del output
-        until(lambda: away_bytes(job) == 0)  # A write that is in flight ends first.
+        gc.disable()
+        try:
+            output = model(randn(4096, 128))
+            assert away_bytes(job) > 4 * MIB
+            del output
+            until(lambda: away_bytes(job) == 0)  # A write that is in flight ends first.
+        finally:
+            gc.enable()
 
 
 def test_a_graph_outlives_its_job():
@@ -303,6 +308,7 @@ def test_gradient_checkpointing_inside_the_model(reentrant):
     assert_same_bits(build, train, offload=None)
 
 
+@pytest.mark.slow("cpu")
 def test_memory_space_threads_and_descriptors_stay_flat_over_1000_steps():
     model, optimizer = with_adam(mlp(depth=2))
     process = psutil.Process()

@@ -154,7 +154,7 @@ def test_loading_in_another_dtype_keeps_the_limit(pretrained):
 
 
 @pytest.mark.own_process
-@pytest.mark.slow("sim")
+@pytest.mark.slow
 def test_a_pretrained_model_trains_and_saves_within_the_limit_and_its_file_is_untouched(pretrained, folder):
     def file_bits(place):
         return bits(load_file(place / "model.safetensors"))

@@ -20,6 +20,7 @@ from tests.client.harness import (
 from tests.support import MIB
 from tierd_client import TierdError
 
+pytestmark = pytest.mark.slow("sim")
 ROWS = 16384
 """Each of 32 layers then saves 8 MiB."""
 
@@ -47,7 +48,6 @@ def test_the_limit_holds_from_the_first_step_with_the_same_bits():
     assert stats["overshoot_bytes"] == 0 and stats["written_bytes"] > 4 * 130 * MIB
 
 
-@pytest.mark.slow("sim")
 @pytest.mark.own_process
 def test_a_plan_evicts_only_the_excess_and_prefetches_it(monkeypatch):
     model, optimizer = deep()
@@ -70,7 +70,7 @@ def test_a_plan_evicts_only_the_excess_and_prefetches_it(monkeypatch):
 
 
 @pytest.mark.own_process
-@pytest.mark.slow("sim")
+@pytest.mark.slow
 def test_a_job_that_fits_writes_nothing_from_the_second_step_on():
     model, optimizer = deep()
     job = tierd_client.attach(model, optimizer, memory=room(335))

@@ -227,6 +227,7 @@ def test_batch_norm_recurrent_and_attention_layers_in_training_and_evaluation():
     assert_same_bits(lambda: with_adam(Mixed()), loop)
 
 
+@pytest.mark.slow("sim")
 def test_small_tensors_move_in_packs(monkeypatch):
     model, optimizer = with_adam(mlp(128, depth=250))
     job = squeeze(tierd_client.attach(model, optimizer, host_memory=0), 40 * MIB)
@@ -252,7 +253,7 @@ def built_in(job, make):
 
 @pytest.mark.parametrize(
     "autocast",
-    [pytest.param(False, marks=pytest.mark.slow("sim")), pytest.param(True, marks=pytest.mark.slow("cpu"))],
+    [pytest.param(False, marks=pytest.mark.slow("sim")), pytest.param(True, marks=pytest.mark.slow)],
 )
 @pytest.mark.own_process
 def test_the_limit_holds_from_construction_with_clipping_and_eight_micro_batches(autocast):
@@ -299,7 +300,7 @@ STRAYS = [
 
 
 @settings(
-    max_examples=25 if os.environ.get("TEST_ALL") else 6,
+    max_examples=25 if os.environ.get("TEST_ALL") else 4,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(

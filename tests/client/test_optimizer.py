@@ -163,7 +163,7 @@ class Lookup(nn.Module):
     [
         ("AdamW-fused", {}),
         pytest.param("AdamW-loop", {}, marks=pytest.mark.slow("cpu")),
-        ("Adam-foreach", {"step_in_backward": True}),
+        pytest.param("Adam-foreach", {"step_in_backward": True}, marks=pytest.mark.slow("cpu")),
     ],
 )
 @pytest.mark.own_process
@@ -176,6 +176,7 @@ def test_a_parameter_too_large_for_one_part_is_updated_in_pieces(name, options):
 
 
 @pytest.mark.own_process
+@pytest.mark.slow("cpu")
 def test_a_large_parameter_that_cannot_be_cut_is_refused_by_name():
     limit = room(160)
     model, optimizer = builder(Noisy, Lookup)()

@@ -105,7 +105,9 @@ MIDDLES = {
 }
 
 
-@pytest.mark.parametrize("middle", MIDDLES)
+@pytest.mark.parametrize(
+    "middle", ["dropout", *(pytest.param(name, marks=pytest.mark.slow("sim")) for name in list(MIDDLES)[1:])]
+)
 def test_blocks_keep_their_bits_and_the_random_state(middle):
     job = compare(lambda: stack(MIDDLES[middle]))
     assert job._runtime.pacer.plan.recomputed and recomputed(job) > 24 * MIB and "never" not in job.report()
@@ -136,6 +138,7 @@ def test_a_transformer_keeps_its_bits_while_its_weights_stream(autocast, options
     assert recomputed(job) > 4 * MIB and (job.stats()["fetched_bytes"] > 0) == ("offload" not in options)
 
 
+@pytest.mark.slow("sim")
 def test_python_in_a_block_runs_once():
     calls = []
     job = compare(lambda: stack(lambda: lambda x: calls.append(x.shape) or x.sin()))
@@ -185,6 +188,7 @@ def past_the_flag(x):
         (lambda: past_the_flag, "did not give the same bits"),
     ],
 )
+@pytest.mark.slow("sim")
 def test_a_block_with_side_effects_is_moved_instead_and_the_report_says_why(middle, reason):
     job = compare(lambda: stack(middle), functools.partial(steps, steps=3))
     assert recomputed(job) == 0 and job.stats()["fetched_bytes"] > 0
@@ -281,6 +285,7 @@ def test_changing_a_saved_tensor_in_place_still_raises():
         model(randn(ROWS, WIDTH)).sum().backward()
 
 
+@pytest.mark.slow("sim")
 def test_graphs_that_are_retained_differentiated_twice_or_abandoned():
     def loop(model, optimizer):
         for _ in range(3):
@@ -298,6 +303,7 @@ def test_graphs_that_are_retained_differentiated_twice_or_abandoned():
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+@pytest.mark.slow("sim")
 def test_training_goes_on_after_an_exception_in_a_block(error):
     def fail(x):
         raise error
@@ -327,6 +333,7 @@ def test_a_graph_outlives_its_job(end):
 
 
 @pytest.mark.own_process
+@pytest.mark.slow("cpu")
 def test_with_no_lower_tier_recomputing_alone_keeps_a_real_limit():
     def build():
         layers = (layer for _ in range(36) for layer in (nn.Linear(WIDTH, WIDTH), nn.GELU()))

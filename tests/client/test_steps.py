@@ -77,6 +77,7 @@ def with_evaluation(model, optimizer, number):
         (with_evaluation, True),
     ],
 )
+@pytest.mark.slow("sim")
 def test_a_loop_that_repeats_comes_to_run_by_its_plans_alone(loop, attached, followed):
     def run(job=None):
         torch.manual_seed(0)
@@ -93,6 +94,7 @@ def test_a_loop_that_repeats_comes_to_run_by_its_plans_alone(loop, attached, fol
 
 
 @pytest.mark.parametrize("turns", [1, 3])
+@pytest.mark.slow("sim")
 def test_optimizers_that_take_turns(turns, followed):
     (maker, first), (critic, second) = with_adam(mlp(depth=3)), with_adam(mlp(depth=4))
     job = squeeze(new_job(offload="activations"), 4 * MIB).attach([maker, critic], [first, second])

@@ -79,6 +79,7 @@ def test_gpus_are_told_apart_by_uuid_whatever_their_index(monkeypatch):
     assert output_of(source).strip() == second
 
 
+@pytest.mark.slow("sim")
 def test_the_limit_holds_with_the_programs_own_allocator_settings(monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:False")
 

@@ -8,11 +8,10 @@ from concurrent.futures import Future
 from tierd import protocol
 from tierd.drive.extents import Extent, Space
 from tierd.drive.file import BLOCK_BYTES, DriveFile
-from tierd.errors import DaemonError
 from tierd.plan import trace
 from tierd.sizes import GIB, round_up
 from tierd.status import DriveStatus
-from tierd_client.link import Answer, Link
+from tierd_client.link import Answer, Link, reply_of
 
 _PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 2.0
@@ -76,8 +75,9 @@ class Lease:
         if self._pending and (wait or self._pending.done()):
             pending, self._pending = self._pending, None
             granted = self._asked_bytes  # With no daemon to answer, the job trains on within the capacity.
-            with contextlib.suppress(DaemonError, TimeoutError):
-                granted = pending.result(_PATIENCE_SECONDS)[0].nbytes
+            with contextlib.suppress(TimeoutError):
+                if lease := reply_of(pending, _PATIENCE_SECONDS):
+                    granted = lease.nbytes
             self._take(granted)
 
     def _take(self, granted_bytes: int) -> None:

@@ -11,12 +11,11 @@ from collections.abc import Hashable
 import xxhash
 
 from tierd import protocol
-from tierd.errors import DaemonError
 from tierd.plan.live import Solution
 from tierd.plan.trace import Trace
 from tierd.sizes import MIB
 from tierd_client.budget import Budget
-from tierd_client.link import Link
+from tierd_client.link import Link, reply_of
 from tierd_client.movers.mover import Mover
 from tierd_client.steps.recording import Recording
 from tierd_client.steps.rhythm import Rhythm
@@ -113,12 +112,10 @@ class Repertoire:
         request = protocol.RecallRequest(self._fingerprint(), self._memory_bytes(), self._mover.links())
         future = self._link.send(request, protocol.Recalled)
         try:
-            found, _ = future.result(PATIENCE_SECONDS)
+            found = reply_of(future, PATIENCE_SECONDS)
         except TimeoutError:
-            self._recalls = _MOST_ROUTINES
-        except DaemonError:
-            pass
-        else:
+            self._recalls, found = _MOST_ROUTINES, None
+        if found:
             with contextlib.suppress(ValueError, TypeError, LookupError):  # The entry is damaged.
                 self.routine.recall(Script(Recording.of(found.task, found.labels), found.solution))
 

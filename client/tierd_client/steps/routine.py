@@ -1,11 +1,9 @@
 """One kind of step that a job repeats, and when it needs a new plan."""
 
-import contextlib
 from concurrent.futures import Future
 
 from tierd import protocol
-from tierd.errors import DaemonError
-from tierd_client.link import Answer
+from tierd_client.link import Answer, reply_of
 from tierd_client.steps.recording import Recording
 from tierd_client.steps.script import Script
 from tierd_client.steps.tuner import Tuner
@@ -58,15 +56,15 @@ class Routine:
             return False
         recording, future, provisional = self._pending
         seconds, self._patience_seconds = self._patience_seconds, 0.0
-        with contextlib.suppress(TimeoutError):
-            try:
-                planned, _ = future.result(seconds)
-            except DaemonError:
-                self._pending = None
-                return False
-            self.script, self._pending = Script(recording, planned.solution), None
-            self.provisional, self.is_recalled = provisional, False
-        return self._pending is None
+        try:
+            planned = reply_of(future, seconds)
+        except TimeoutError:
+            return False
+        self._pending = None
+        if planned:
+            self.script, self.provisional = Script(recording, planned.solution), provisional
+            self.is_recalled = False
+        return planned is not None
 
     def had_trouble(self) -> None:
         """A step left its plan. If they all do, new plans will not help, so ask ever more rarely."""
