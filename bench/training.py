@@ -14,8 +14,17 @@ from bench.side import Result, Side, per_step, predictions, run, step_seconds
 from tierd.sizes import GIB, MIB
 from tierd.text import columns
 
-_DEEP = Side("deep", steps=7, batch=(4, 512))
-_SLOW = replace(_DEEP, drive_bytes_per_second=20e6)
+
+def _with_a_slow_drive(workload: str, memory: str) -> dict[str, Side]:
+    base = Side(workload, batch=(4, 512))
+    slow = replace(base, drive_bytes_per_second=20e6)
+    return {
+        "gradient checkpointing": replace(base, checkpointing=True),
+        f"tierd {memory}, 20 MB/s, recompute": replace(slow, options={"memory": memory, "recompute": True}),
+        f"tierd {memory}, 20 MB/s": replace(slow, options={"memory": memory}),
+    }
+
+
 COMPARISONS = {
     "small": {
         "plain": Side("small"),
@@ -42,11 +51,8 @@ COMPARISONS = {
         "plain": Side("narrow"),
         "tierd 1GiB": Side("narrow", {"memory": "1GiB"}),
     },
-    "recompute": {
-        "gradient checkpointing": replace(_DEEP, checkpointing=True),
-        "tierd 1200MiB, 20 MB/s": replace(_SLOW, options={"memory": "1200MiB"}, steps=4),
-        "the same, recompute": replace(_SLOW, options={"memory": "1200MiB", "recompute": True}),
-    },
+    "recompute-wide": _with_a_slow_drive("wide", "2150MiB"),
+    "recompute-deep": _with_a_slow_drive("deep", "1200MiB"),
 }
 
 

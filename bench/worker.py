@@ -22,6 +22,7 @@ SHAPES = {
     "tiny": (128, 352, 4, 4, 4, 512),
     "narrow": (256, 704, 64, 4, 4, 8192),  # Many small layers, with tensors of 256 and 704 KiB.
     "deep": (384, 1024, 12, 6, 6, 2048),  # Activations outweigh its state.
+    "wide": (1024, 2816, 6, 8, 8, 2048),  # More arithmetic for each byte.
     "8B": (4096, 14336, 32, 32, 8, 128256),
 }
 """Llamas: width, inner width, layers, heads, heads for keys, and vocabulary."""

@@ -345,6 +345,11 @@ def leaf_before_cast(tensor: Tensor) -> Tensor | None:
 # The dispatcher
 
 
+def load_meta_kernels() -> None:
+    """Their first use imports this. In a forward pass, that would tie its tensors in a cycle of frames."""
+    importlib.import_module("torch._dynamo")
+
+
 @functools.cache
 def op_effects(op: Any) -> tuple[bool, tuple[int, ...]]:
     """Whether an op returns new tensors, and the positions of the arguments that it writes."""

@@ -67,6 +67,7 @@ class Training:
     def add(self, models: list[nn.Module], optimizers: list[Optimizer]) -> None:
         runtime = self._runtime
         with runtime.shield, private.unguarded():
+            private.load_meta_kernels()
             for model in models:
                 self.modules.add(model)
             for optimizer in optimizers:
