@@ -26,7 +26,7 @@ from tierd_client.devices import generators
 from tierd_client.devices.base import Device
 from tierd_client.recompute import settings
 from tierd_client.saved import Saved
-from tierd_client.units import member_for, member_of, tensors_in
+from tierd_client.units import member_for, tensors_in
 
 Runner = Callable[[Sequence[Saved], int, Callable[[], Any]], Any]
 """Makes a call that reads those inputs and makes that many bytes."""
@@ -60,14 +60,13 @@ class Input:
 
     def has_changed(self) -> bool:
         """By a write that no op on this thread made."""
-        original, member = self.original(), member_of(self.saved.tensor)
-        is_whole = (member and member.away) or self.saved.tensor.untyped_storage().nbytes() >= self.nbytes
-        is_same = (
-            original is not None and private.plain_storage(original) is self.saved.tensor.untyped_storage()
-        )
-        return not is_whole or (
-            original is not None and is_same and private.version(original) != self.version
-        )
+        original, storage = self.original(), self.saved.tensor.untyped_storage()
+        member = member_for(storage)
+        if storage.nbytes() < self.nbytes and not (member and member.away):
+            return True
+        if original is None or private.plain_storage(original) is not storage:
+            return False
+        return private.version(original) != self.version
 
 
 @dataclass(slots=True)
