@@ -12,9 +12,10 @@ import numpy as np
 
 from bench import common
 from tierd.drive import chunks, disks
-from tierd.drive.engine import THREADS, Action, Engine, Transfer
+from tierd.drive.engine import THREADS, Engine
 from tierd.drive.extents import Space
 from tierd.drive.file import DriveFile
+from tierd.drive.transfer import Action, Transfer
 from tierd.sizes import GIB, KIB, MIB, format_size
 from tierd.text import columns
 

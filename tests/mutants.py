@@ -30,7 +30,7 @@ OTHERS = [
     ("movers/passage.py", "self.copied is None or self.copied.is_reached()", "True"),
     ("movers/passage.py", "(self.transfer is None or self.transfer.done)", "True"),
     ("residency.py", "= [storage_of(member) for member in members]", "= []"),
-    ("stored.py", "[span], [memory], [self._home]", "[span], [], [self._home]"),
+    ("stored.py", "[span], [memory], [home]", "[span], [], [home]"),
     ("hooks/activations.py", "return tensor.detach()  #", "return tensor  #"),
     ("hooks/activations.py", "runtime.residency.is_mid_op = True", "pass"),
     ("hooks/gradients.py", "self._accumulating = parameter.grad.detach()", "pass"),

@@ -10,6 +10,7 @@ from tierd.errors import DaemonError, SettingError
 from tierd.sizes import Limit, parse_size
 
 DEFAULT_PORT = 7531
+DEFAULT_MAX_JOBS = 512
 MACHINE_SOCKET = Path("/run/tierd/tierd.sock")
 
 
@@ -17,6 +18,7 @@ MACHINE_SOCKET = Path("/run/tierd/tierd.sock")
 class DriveSetting:
     path: Path
     capacity_bytes: int | None = None
+    endurance_bytes: int | None = None
 
     @staticmethod
     def parse(value: object) -> "DriveSetting":
@@ -33,13 +35,32 @@ class DriveSetting:
 
 
 @dataclass(frozen=True)
+class UserCaps:
+    """For all of any one user's jobs together. Percentages are of the tier's capacity."""
+
+    device_memory: Limit = field(default=Limit())
+    host_memory: Limit = field(default=Limit())
+    drive_space: Limit = field(default=Limit())
+    daily_write_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Settings:
     socket: Path
     drives: tuple[DriveSetting, ...]
     host_memory: Limit = field(default=Limit(fraction=0.75))
     device_memory: Limit = field(default=Limit())
+    reserve: Limit | None = None
+    """Of free space on each drive."""
+    daily_write_bytes: int | None = None
+    """For each drive."""
+    user_caps: UserCaps = UserCaps()
+    max_jobs: int = DEFAULT_MAX_JOBS
+    group_id: int | None = None
     bind: str = "127.0.0.1"
     port: int = DEFAULT_PORT
+    allowed_hosts: tuple[str, ...] = ()
+    token: str | None = field(default=None, repr=False)
     transient: bool = False
     """Started by a job: takes a free port if need be, and exits after its last job."""
 

@@ -33,10 +33,15 @@ class Connection:
         self, request: protocol.Request, reply_type: type[R], *, patient: bool = False
     ) -> tuple[R, int | None]:
         """Send a request. Return its reply, and the descriptor that came with it, if any."""
-        descriptors = array.array("i")
+        descriptors, frame = array.array("i"), protocol.encode(request)
+        try:
+            protocol.body_length(frame[: protocol.HEADER.size])
+        except DaemonError as error:
+            raise RefusedError(str(error)) from None
         try:
             self._socket.settimeout(None if patient else ANSWER_SECONDS)
-            self._socket.sendall(protocol.encode(request), socket.MSG_NOSIGNAL)
+            with contextlib.suppress(BrokenPipeError):  # A daemon that turns a peer away says why first.
+                self._socket.sendall(frame, socket.MSG_NOSIGNAL)
             length = protocol.body_length(self._receive(protocol.HEADER.size, descriptors))
             reply = protocol.decode(self._receive(length, descriptors))
         except OSError as error:
@@ -63,6 +68,10 @@ class Connection:
         return bytes(data)
 
     def _silent(self, error: OSError) -> DaemonError:
+        if isinstance(error, PermissionError):
+            return DaemonError(
+                f"This user may not use the daemon at {self.path}. Its owner can admit others with --group."
+            )
         return DaemonError(
             f"No daemon answers at {self.path} ({error.strerror or error}). Start one with `tierd serve`, "
             "or correct the socket's path."

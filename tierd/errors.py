@@ -16,6 +16,10 @@ class DaemonError(TierdError):
     """The daemon cannot be started, reached or understood."""
 
 
+class AccessError(DaemonError):
+    """This user may not do that."""
+
+
 class DriveError(TierdError):
     """A drive cannot be used, is full, or failed a transfer."""
 

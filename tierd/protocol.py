@@ -5,7 +5,7 @@ every version, so either side can name a mismatch. A lease's descriptor travels 
 """
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -13,38 +13,115 @@ from pydantic import Field, TypeAdapter, ValidationError
 from tierd.errors import DaemonError
 from tierd.plan.live import Solution, Task
 from tierd.plan.trace import Link, Trace
-from tierd.sizes import MIB, Limit, format_size
-from tierd.status import DeviceStatus, DriveStatus, IoPath, JobFigures, JobStatus, Status
+from tierd.sizes import KIB, MIB, Limit, format_size
+from tierd.status import Amount, Bytes, DeviceStatus, DriveStatus, IoPath, JobFigures, JobStatus, Status, Text
 
-VERSION = 2
+VERSION = 3
 MAGIC = b"TIER"
 HEADER = struct.Struct("!4sHI")
 MAX_MESSAGE_BYTES = 64 * MIB
+MAX_GREETING_BYTES = 64 * KIB
+"""For a peer that is not a job."""
+MAX_TRACE_ITEMS = 250_000
+"""Ops and tensors together."""
+MAX_NAME_LENGTH = 256
 HOST = "host"
 """The place of a lease on host memory. Any other place is a drive's path."""
 
-Bytes = Annotated[int, Field(ge=0)]
+Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job could use, by its plans."""
+
+    floor_bytes: Bytes = 0
+    """Of device memory, for a job that has set no limit."""
+    curve: Annotated[tuple[tuple[Bytes, Amount], ...], Field(max_length=32)] = ()
+    """Limits, each with the step's time over its ideal time. Empty until there is a plan."""
+    host_floor_bytes: Bytes = 0
+    host_most_bytes: Bytes = 0
+    host_curve: Annotated[tuple[tuple[Bytes, Amount], ...], Field(max_length=32)] = ()
+    drive_load: Amount = 0.0
+    """The part of the drives' time that it would take if it had them to itself."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where a job stands in the pool. The daemon stores none of it, so the next one can be told the same."""
+
+    needs: Needs = Needs()
+    kept_bytes: Bytes = 0
+    """The device memory that it may use without a new grant. Anything more has been released."""
+    is_parked: bool = False
+    """By its own wish, so it wants no memory."""
+    waiting_for: Text | None = None
+    """Other than device memory."""
+
+
+@dataclass(frozen=True)
+class DriveUse:
+    path: Text
+    used_bytes: Bytes
+    written_bytes: Bytes
+    io_path: IoPath = "direct"
+    io_path_reason: Text | None = None
+    reserved_bytes: Bytes = 0
+    error: Text | None = None
 
 
 @dataclass(frozen=True)
 class Hello:
     """A job joins, or rejoins with the id that it had. The answer is `Welcome`."""
 
-    id: str
-    name: str
-    device: str
+    id: Annotated[str, Field(pattern=r"^[0-9A-Za-z_-]{1,64}$")]
+    name: Name
+    device: Name
     memory: Limit | None
     device_bytes: Bytes
-    device_name: str = ""
+    device_name: Name = ""
     free_bytes: Bytes = 0
     total_bytes: Bytes = 0
     """These three describe a GPU to a daemon that cannot see it."""
+    process: Name = ""
+    """The same for the jobs of one process, whose limits all apply to that whole process."""
+    standing: Standing = Standing()
+    is_suspended: bool = False
+    recorded_bytes: dict[Text, Bytes] = field(default_factory=dict)
+    """By drive, the part of its writes that an earlier daemon has put on record."""
     type: Literal["hello"] = "hello"
 
 
 @dataclass(frozen=True)
-class Welcome:
+class DriveTerms:
+    path: str
+    capacity_bytes: int
+    """The most that this job could have of it."""
+    failure: str | None
+    is_spent: bool
+    """It has had its writes for the day."""
+    recorded_bytes: int
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a job may use, from its next step on. Its shares are in `job`."""
+
     job: JobStatus
+    limit_bytes: int
+    """0 while it has no grant."""
+    most_bytes: int
+    """No wait would get it more."""
+    is_suspended: bool
+    must_pace_writes: bool
+    is_bandwidth_rationed: bool
+    drives: tuple[DriveTerms, ...]
+    type: Literal["terms"] = "terms"
+
+
+@dataclass(frozen=True)
+class Welcome:
+    terms: Terms
     device: DeviceStatus
     host_capacity_bytes: int
     drives: tuple[DriveStatus, ...]
@@ -55,33 +132,31 @@ class Welcome:
 class LeaseRequest:
     """Set the job's grant in one place to `nbytes`, or to what is free. The answer is `Lease`."""
 
-    place: str
+    place: Text
     nbytes: Bytes
     wants_file: bool = False
+    reserved_bytes: Bytes = 0
+    """What its file takes now."""
+    is_held: bool = False
+    """An earlier daemon has granted it."""
     type: Literal["lease_request"] = "lease_request"
 
 
 @dataclass(frozen=True)
 class Lease:
     nbytes: Bytes
+    others_bytes: Bytes = 0
+    """Granted to other processes, and so worth waiting for."""
     type: Literal["lease"] = "lease"
 
 
 @dataclass(frozen=True)
-class DriveUse:
-    path: str
-    used_bytes: Bytes
-    written_bytes: Bytes
-    io_path: IoPath = "direct"
-    io_path_reason: str | None = None
-
-
-@dataclass(frozen=True)
 class Report:
-    """A job's running totals. The answer is `Noted`."""
+    """A job's running totals. The answer is `Terms`."""
 
     figures: JobFigures
     drives: tuple[DriveUse, ...]
+    standing: Standing = Standing()
     type: Literal["report"] = "report"
 
 
@@ -117,6 +192,7 @@ class RecallRequest:
     fingerprint: str
     memory_bytes: Bytes
     links: tuple[Link, ...]
+    write_bytes_per_second: Amount | None = None
     type: Literal["recall_request"] = "recall_request"
 
 
@@ -130,9 +206,24 @@ class Recalled:
 
 @dataclass(frozen=True)
 class TraceRequest:
-    job: str
+    job: Text
     """Its id or its name."""
     type: Literal["trace_request"] = "trace_request"
+
+
+@dataclass(frozen=True)
+class SuspendRequest:
+    """Suspend a job, or resume it. The answer is `Controlled`."""
+
+    job: Text
+    is_suspended: bool
+    type: Literal["suspend_request"] = "suspend_request"
+
+
+@dataclass(frozen=True)
+class Controlled:
+    job: JobStatus
+    type: Literal["controlled"] = "controlled"
 
 
 @dataclass(frozen=True)
@@ -162,8 +253,9 @@ class Refused:
     type: Literal["refused"] = "refused"
 
 
-Request = Hello | LeaseRequest | Report | PlanRequest | RecallRequest | TraceRequest | Traced | StatusRequest
-Reply = Welcome | Lease | Noted | Planned | Recalled | Traced | StatusReply | Refused
+JobRequest = LeaseRequest | Report | PlanRequest | RecallRequest | Traced
+Request = Hello | JobRequest | TraceRequest | SuspendRequest | StatusRequest
+Reply = Welcome | Terms | Lease | Noted | Planned | Recalled | Traced | Controlled | StatusReply | Refused
 _MESSAGES: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="type")])
 
 
@@ -172,7 +264,7 @@ def encode(message: Request | Reply) -> bytes:
     return HEADER.pack(MAGIC, VERSION, len(body)) + body
 
 
-def body_length(header: bytes) -> int:
+def body_length(header: bytes, most_bytes: int = MAX_MESSAGE_BYTES) -> int:
     magic, version, length = HEADER.unpack(header)
     if magic != MAGIC:
         raise DaemonError("The other side of the socket is not tierd.")
@@ -181,11 +273,16 @@ def body_length(header: bytes) -> int:
             f"One side speaks version {VERSION} of tierd's protocol and the other version {version}. "
             "Use the same release for the daemon and the job."
         )
-    if length > MAX_MESSAGE_BYTES:
+    if length > most_bytes:
         raise DaemonError(
-            f"A message of {format_size(length)} is over the limit of {format_size(MAX_MESSAGE_BYTES)}."
+            f"A message of {format_size(length)} is over the limit of {format_size(most_bytes)}."
         )
     return int(length)
+
+
+def check_size(trace: Trace) -> None:
+    if (count := len(trace.ops) + len(trace.tensors)) > MAX_TRACE_ITEMS:
+        raise DaemonError(f"A trace of {count:,} ops and tensors is over the limit of {MAX_TRACE_ITEMS:,}.")
 
 
 def decode(body: bytes) -> Request | Reply:

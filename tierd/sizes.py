@@ -9,12 +9,13 @@ from decimal import Decimal
 from tierd.errors import SettingError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+DAY_SECONDS = 86_400
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*|%)", re.ASCII)
 # A bare letter is binary, as in Docker and Slurm; only `kB`, `MB` and the like are decimal.
 _UNITS = {"": 1, "b": 1} | {
     letter + suffix: base**power
-    for power, letter in enumerate("kmgt", start=1)
+    for power, letter in enumerate("kmgtp", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
 

@@ -1,8 +1,14 @@
 """What the daemon reports, over HTTP and over its socket."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import Field
+
+Bytes = Annotated[int, Field(ge=0, le=1 << 62)]
+Amount = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
+Text = Annotated[str, Field(max_length=4096)]
+JobState = Literal["running", "waiting", "suspending", "suspended", "parked", "closed"]
 IoPath = Literal["buffered", "staged", "direct", "gds"]
 """From the least direct to the most."""
 
@@ -36,6 +42,8 @@ class DeviceStatus(TierStatus):
     name: str
     unmanaged_bytes: int
     """In use by processes that are not jobs."""
+    available_bytes: int
+    """What is divided among the jobs: the capacity, or what those processes leave of it."""
     to_host_bytes_per_second: float | None = None
     from_host_bytes_per_second: float | None = None
     gds: tuple[GdsStatus, ...] = ()
@@ -51,29 +59,39 @@ class DriveStatus(TierStatus):
     io_path: IoPath
     io_path_reason: str | None
     """Why the path is not a faster one."""
+    reserve_bytes: int
+    failure: str | None
+    """Why it is out of use."""
+    last_error: str | None
+    """That a job has met on it."""
+    written_bytes_per_day: float
+    endurance_bytes: int | None
+    life_left_fraction: float | None
+    life_left_days: float | None
+    """At the present rate."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobFigures:
     """What a job counts for itself."""
 
-    steps: int = 0
+    steps: Annotated[int, Field(ge=0, le=1 << 62)] = 0
     planned: bool = False
-    step_seconds: float | None = None
-    predicted_step_seconds: float | None = None
-    device_bytes: int = 0
-    peak_bytes: int = 0
-    overshoot_bytes: int = 0
-    host_bytes: int = 0
-    pageable_reason: str | None = None
+    step_seconds: Amount | None = None
+    predicted_step_seconds: Amount | None = None
+    device_bytes: Bytes = 0
+    peak_bytes: Bytes = 0
+    overshoot_bytes: Bytes = 0
+    host_bytes: Bytes = 0
+    pageable_reason: Text | None = None
     """Why some of its host memory is not pinned."""
-    nvme_bytes: int = 0
-    written_bytes: int = 0
-    evicted_bytes: int = 0
-    fetched_bytes: int = 0
-    recomputed_bytes: int = 0
-    stall_seconds: float = 0.0
-    hook_seconds: float = 0.0
+    nvme_bytes: Bytes = 0
+    written_bytes: Bytes = 0
+    evicted_bytes: Bytes = 0
+    fetched_bytes: Bytes = 0
+    recomputed_bytes: Bytes = 0
+    stall_seconds: Amount = 0.0
+    hook_seconds: Amount = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +101,13 @@ class JobStatus(JobFigures):
     user: str
     pid: int
     device: str
-    state: Literal["running", "closed"]
+    state: JobState
+    waiting_for: str | None
     memory_limit_bytes: int
+    floor_bytes: int
+    host_limit_bytes: int
+    bandwidth_share: float
+    write_limit_bytes_per_day: float | None
 
 
 @dataclass(frozen=True, kw_only=True)

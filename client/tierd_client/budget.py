@@ -37,12 +37,23 @@ class Budget:
         self.limit_bytes = limit_bytes
         self.ceiling_bytes = limit_bytes - device.margin_bytes(limit_bytes)
         """The limit less a margin for kernels' scratch space."""
+        self.is_granted = True
+        """False while the job holds no share. Its limit then guides evictions, and raises nothing."""
+        self.ask_for: Callable[[int], bool] = lambda needed_bytes: False
+        """Waits until the job may use that much. False if no wait would help."""
         self.rank: Callable[[Unit], Any] = rank_without_plan
         self.on_forced: Callable[[Unit], None] | None = None
         self.forced_bytes = 0
         self._device, self._roster, self._residency, self._mover = device, roster, residency, mover
         self._next_reclaim_at = 0.0
         residency.before_allocating = self.shed_spares
+
+    def set_limit(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.ceiling_bytes = limit_bytes - self._device.margin_bytes(limit_bytes)
+
+    def limit_for(self, needed_bytes: int) -> int:
+        return int((needed_bytes + self._device.margin_bytes(needed_bytes)) * 1.01)
 
     def used_bytes(self) -> int:
         return self._device.used_bytes() + self._mover.engine.unread_bytes - self._residency.spares.nbytes
@@ -58,6 +69,11 @@ class Budget:
     def controlled_bytes(self) -> int:
         """The room that there would be if everything left."""
         return self.free_bytes() + self._residency.resident_bytes
+
+    def movable_bytes(self) -> int:
+        """What could leave now, if the lower tiers had room."""
+        members = (member for unit in self._candidates(set()) for member in unit.members)
+        return sum(member.nbytes for member in members if not member.away and member.can_leave(force=True))
 
     def is_ample_for(self, nbytes: int) -> bool:
         return 2 * nbytes <= self.controlled_bytes()
@@ -93,10 +109,13 @@ class Budget:
 
     def require(self, nbytes: int, who: str) -> None:
         """Raise unless `nbytes` more fit within the limit itself. Call `make_room` first."""
-        if self.used_bytes() + nbytes <= self.limit_bytes:
+        if self.used_bytes() + nbytes <= self.limit_bytes or not self.is_granted:
             return
         self._reclaim()
-        if (used := self.used_bytes()) + nbytes > self.limit_bytes:
+        while (used := self.used_bytes()) + nbytes > self.limit_bytes:
+            if self.ask_for(used + nbytes):
+                self.make_room(nbytes)
+                continue
             free, limit = format_size(max(0, self.limit_bytes - used)), format_size(self.limit_bytes)
             problem = (
                 f"needs {format_size(nbytes)} at once, but only {free} of the {limit} limit can be freed"
@@ -117,6 +136,8 @@ class Budget:
                 more_bytes *= 2
                 if self._residency.resident_bytes < before:
                     continue
+                if self.is_granted and self.ask_for(self.limit_bytes + more_bytes):
+                    continue
                 if who is None:
                     raise
                 raise LimitError(
@@ -132,7 +153,7 @@ class Budget:
         return True
 
     def _advice(self, needed_bytes: int) -> str:
-        enough = format_size((needed_bytes + self._device.margin_bytes(needed_bytes)) * 1.01)
+        enough = format_size(self.limit_for(needed_bytes))
         return f"Raise memory= to at least {enough}, or lower the batch size."
 
     def _obstacles(self) -> str:

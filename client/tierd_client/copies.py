@@ -7,7 +7,7 @@ from itertools import zip_longest
 from torch import UntypedStorage
 
 from tierd.drive.chunks import Span
-from tierd.drive.engine import Action
+from tierd.drive.transfer import Action
 from tierd.errors import DriveError
 from tierd_client import private
 from tierd_client.devices.pages import PrivateWindow, SharedWindow

@@ -22,6 +22,9 @@ from tierd_client.monitor import Monitor
 from tierd_client.options import Options, listed
 from tierd_client.report import Reporter
 from tierd_client.runtime import Runtime
+from tierd_client.sharing import needs
+from tierd_client.sharing.share import Share
+from tierd_client.sharing.steward import Steward
 from tierd_client.stored import Stored
 
 Models = nn.Module | Sequence[nn.Module]
@@ -34,7 +37,7 @@ def attach(model: Models, optimizer: Optimizers = None, **options: Any) -> "Job"
     models, optimizers = _check(model, optimizer)
     job = Job.__new__(Job)
     parsed = Options.parse(options)
-    job._open(parsed, parsed.device or placement.device_of(models))
+    job._open(parsed, parsed.device or placement.device_of(models), models)
     return job.attach(models, optimizers)
 
 
@@ -45,8 +48,11 @@ class Job:
         parsed = Options.parse(options)
         self._open(parsed, parsed.device)
 
-    def _open(self, options: Options, place: torch.device | None) -> None:
+    def _open(self, options: Options, place: torch.device | None, models: Sequence[nn.Module] = ()) -> None:
+        """`models` are about to be attached."""
         device = devices.open_device(place or torch.device("cpu"))
+        movable_bytes = placement.bytes_on(device.torch_device, models)
+        wanted = needs.at_start(options, device, movable_bytes)
         hello = protocol.Hello(
             secrets.token_hex(4),
             options.name,
@@ -55,21 +61,24 @@ class Job:
             device.held_bytes(),
             device.name,
             *device.capacity(),
+            process=process.token(),
+            standing=protocol.Standing(wanted),
         )
         with contextlib.ExitStack() as undo:
             link = launch.join(options, hello)
             undo.callback(link.close)
             device.set_frugal(True)
             undo.callback(device.set_frugal, False)
-            self._runtime = runtime = Runtime(options, device, link)
+            self._runtime = runtime = Runtime(options, device, link, wanted.host_most_bytes)
+            runtime.share = Share(runtime, wanted.floor_bytes)
             undo.callback(runtime.mover.close)
             if device.is_host:
                 undo.callback(Monitor(runtime).close)
             undo.callback(runtime.residency.close)
-            device.keep_within(runtime.budget.limit_bytes)
             undo.callback(device.keep_within, None)
             self._training = Training(runtime)
             undo.callback(self._training.remove)
+            undo.callback(Steward(runtime).close)
             self._undo = undo.pop_all()
 
         self._reporter = Reporter(runtime, self._training)
@@ -79,9 +88,14 @@ class Job:
         link.report = self._reporter.report
         link.claims = lambda: [lease.claim() for lease in runtime.mover.leases()]
         link.trace = lambda: runtime.pacer.repertoire.shown
-        link.flush()
         process.OPEN[runtime] = self.close
         _jobs.add(self)
+        with contextlib.ExitStack() as failure:
+            failure.callback(self.close)
+            with self._locked():
+                runtime.share.join(briefly=movable_bytes > 0)
+            failure.pop_all()
+        link.flush()
 
     def attach(self, model: Models, optimizer: Optimizers = None) -> Self:
         """Add models and optimizers. If that fails, the job is closed and they work as before."""
@@ -96,7 +110,7 @@ class Job:
                 if any(other._training.modules.knows(module) for m in models for module in m.modules()):
                     other.close()  # As when a notebook's cell runs again.
             if options.device is None:
-                self._follow(placement.device_of(models))
+                self._follow(placement.device_of(models), models)
             self._is_unused = False
             self._runtime.scopes.heal()
             if options.device is not None:
@@ -105,7 +119,7 @@ class Job:
             failure.pop_all()
         return self
 
-    def _follow(self, place: torch.device | None) -> None:
+    def _follow(self, place: torch.device | None, models: Sequence[nn.Module]) -> None:
         """A job that names no device begins on the CPU, and goes where its first model is."""
         here = self._runtime.device.torch_device
         if place in (None, here):
@@ -115,14 +129,26 @@ class Job:
                 f"The model is on {place}, and this job has begun on {here}. Pass device='{place}' to Job."
             )
         self.close()
-        self._open(self._runtime.options, place)
+        self._open(self._runtime.options, place, models)
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         """Construct or load, within the limit, a model that does not fit."""
-        self._check_open()
+        with self._locked():
+            self._runtime.share.claim()
         self._is_unused = False
         with building(self._runtime, self._training.state):
+            yield
+
+    @contextlib.contextmanager
+    def parked(self) -> Iterator[None]:
+        """Inside, the job's tensors are on the drives, and its memory is free for something else."""
+        with self._locked():
+            if self._runtime.scopes.top or private.in_backward():
+                raise SettingError(
+                    "job.parked() cannot be used inside a forward pass, a backward pass or a step."
+                )
+        with self._runtime.share.parked():
             yield
 
     def evict(self, subject: Subject, to: str | None = None) -> None:
@@ -164,6 +190,7 @@ class Job:
         runtime = self._runtime
         if runtime.active:
             with self._locked():
+                runtime.share.claim()
                 self._reporter.warns_of_overshoot = False
                 runtime.device.keep_within(None)
                 self._training.blocks.recompute_all()

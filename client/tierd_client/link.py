@@ -32,12 +32,15 @@ def reply_of(future: Future[Answer[R]], seconds: float) -> R | None:
 class Link:
     def __init__(self, connection: Connection, hello: protocol.Hello) -> None:
         welcome, _ = connection.ask(hello, protocol.Welcome)
-        self.job, self.device, self.drives = welcome.job, welcome.device, welcome.drives
+        self.terms, self.device, self.drives = welcome.terms, welcome.device, welcome.drives
         self.host_capacity_bytes = welcome.host_capacity_bytes
+        self.heard_at = time.monotonic()
         self.report: Callable[[], protocol.Report] | None = None
         self.claims: Callable[[], Sequence[protocol.LeaseRequest]] = tuple
         self.trace: Callable[[], Trace | None] = lambda: None
-        self._hello = replace(hello, memory=Limit(self.job.memory_limit_bytes))
+        self.on_terms: Callable[[], None] = lambda: None
+        self._hello = hello
+        self._recorded_bytes: dict[str, int] = {}
         self._path = connection.path
         self._connection: Connection | None = connection
         self._queue: queue.SimpleQueue[tuple[protocol.Request | None, type, Future[Any]] | None]
@@ -61,12 +64,12 @@ class Link:
 
     def report_soon(self) -> None:
         if time.monotonic() - self._reported_at > _PROMPT_REPORT_SECONDS and self._queue.empty():
-            self.send(None, protocol.Noted)
+            self.send(None, protocol.Terms)
 
     def flush(self) -> None:
         """Bring the daemon's figures up to date, if it answers."""
         with contextlib.suppress(DaemonError, TimeoutError):
-            self.send(None, protocol.Noted).result(_FLUSH_SECONDS)
+            self.send(None, protocol.Terms).result(_FLUSH_SECONDS)
 
     def close(self) -> None:
         self.flush()
@@ -86,7 +89,7 @@ class Link:
             try:
                 item = self._queue.get(timeout=_REPORT_SECONDS)
             except queue.Empty:
-                item = None, protocol.Noted, Future()
+                item = None, protocol.Terms, Future()
             if item is not None:
                 request, reply_type, future = item
                 try:
@@ -103,7 +106,7 @@ class Link:
             self._reported_at = time.monotonic()
             request = self.report()
         try:
-            return connection.ask(request, reply_type, patient=True)
+            answer = connection.ask(request, reply_type, patient=True)
         except RefusedError:
             raise
         except DaemonError:
@@ -111,17 +114,36 @@ class Link:
             if not self._closing:
                 log.warning("tierd: the daemon at %s is gone. The job goes on, and will rejoin.", self._path)
             raise
+        if isinstance(terms := answer[0], protocol.Terms):
+            self.terms, self.heard_at = terms, time.monotonic()
+            self._recorded_bytes |= {drive.path: drive.recorded_bytes for drive in terms.drives}
+            self.on_terms()
+        return answer
 
     def _rejoin(self) -> Connection:
         connection = self._connection = Connection(self._path)
         try:
-            connection.ask(self._hello, protocol.Welcome)
+            connection.ask(self._hello_again(), protocol.Welcome)
             for claim in self.claims():
                 with contextlib.suppress(RefusedError):  # The new daemon may have other drives.
                     connection.ask(claim, protocol.Lease)
             if trace := self.trace():
-                connection.ask(protocol.Traced(trace), protocol.Noted)
+                with contextlib.suppress(RefusedError):
+                    connection.ask(protocol.Traced(trace), protocol.Noted)
         except DaemonError:
             self.close_socket()
             raise
         return connection
+
+    def _hello_again(self) -> protocol.Hello:
+        hello = replace(
+            self._hello, is_suspended=self.terms.is_suspended, recorded_bytes=self._recorded_bytes
+        )
+        if hello.memory is not None:  # A percentage stays what it came to.
+            hello = replace(hello, memory=Limit(self.terms.job.floor_bytes))
+        if self.report is None:
+            return hello
+        report = self.report()
+        device_bytes = report.figures.device_bytes
+        free_bytes = max(0, hello.free_bytes + hello.device_bytes - device_bytes)
+        return replace(hello, device_bytes=device_bytes, free_bytes=free_bytes, standing=report.standing)

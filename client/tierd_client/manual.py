@@ -54,6 +54,7 @@ def evict(runtime: Runtime, subject: Subject, to: str | None) -> None:
 
 
 def prefetch(runtime: Runtime, subject: Subject) -> list[Unit]:
+    runtime.share.before_fetching()
     units = runtime.units_of(_tensors(subject))
     scope = runtime.inner_scope(units)
     runtime.scopes.enter(scope)

@@ -11,10 +11,12 @@ import torch
 
 from tierd.config import DriveSetting
 from tierd.errors import SettingError, unknown
+from tierd.protocol import MAX_NAME_LENGTH
 from tierd.sizes import Limit, parse_limit
 from tierd_client import devices
 from tierd_client.units import Kind
 
+_WAIT_SECONDS = 600.0
 OFFLOADS = {
     "activations": Kind.ACTIVATION,
     "parameters": Kind.PARAMETER,
@@ -34,6 +36,7 @@ class Options:
     step_in_backward: bool
     master_weights: bool
     verify: bool
+    wait_seconds: float
     name: str
     daemon: Path | None
 
@@ -58,6 +61,11 @@ class Options:
             if not isinstance(name, str) or name not in OFFLOADS:
                 raise unknown("offload", name, OFFLOADS)
         daemon = typed("daemon", str | os.PathLike, "the path of a socket", None)
+        wait_seconds = typed("wait_seconds", int | float, "a number", _WAIT_SECONDS)
+        if isinstance(wait_seconds, bool) or not wait_seconds >= 0:
+            raise SettingError(f"wait_seconds= must be a number, 0 or more, not {wait_seconds!r}.")
+        if len(name := typed("name", str, "a string", _script_name())) > MAX_NAME_LENGTH:
+            raise SettingError(f"name= has {len(name):,} characters, and may have {MAX_NAME_LENGTH}.")
         return Options(
             memory=limit("memory"),
             host_memory=limit("host_memory"),
@@ -68,7 +76,8 @@ class Options:
             step_in_backward=typed("step_in_backward", bool, "True or False", False),
             master_weights=typed("master_weights", bool, "True or False", False),
             verify=typed("verify", bool, "True or False", False),
-            name=typed("name", str, "a string", _script_name()).encode(errors="replace").decode(),
+            wait_seconds=wait_seconds,
+            name=name.encode(errors="replace").decode(),
             daemon=None if daemon is None else Path(daemon).expanduser().absolute(),
         )
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from tierd.errors import SettingError
 from tierd_client import devices, private
 from tierd_client.hooks.building import building
-from tierd_client.hooks.state import ModelState
+from tierd_client.hooks.state import ModelState, size_of
 from tierd_client.runtime import Runtime
 
 
@@ -28,6 +28,10 @@ def device_of(models: Sequence[nn.Module]) -> torch.device | None:
             "Attach each GPU's part as a job of its own."
         )
     return gpus[0] if gpus else next(iter(found), None)
+
+
+def bytes_on(device: torch.device, models: Sequence[nn.Module]) -> int:
+    return sum(size_of(p) for model in models for p in model.parameters() if p.device == device)
 
 
 @contextlib.contextmanager

@@ -2,15 +2,22 @@
 
 import atexit
 import os
+import secrets
 from collections.abc import Callable
 
 from tierd_client.devices import pages
 from tierd_client.hooks import ops
 from tierd_client.runtime import Runtime
 
+_NONCE = secrets.token_hex(8)
 OPEN: dict[Runtime, Callable[[], None]] = {}
 """Each with the call that closes its job."""
 _paused: list[Runtime] = []
+
+
+def token() -> str:
+    """Tells the daemon which jobs are in one process, which it cannot see across PID namespaces."""
+    return f"{_NONCE}-{os.getpid()}"
 
 
 def _before_fork() -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tierd.drive.chunks import Span
-from tierd.drive.engine import Action
+from tierd.drive.transfer import Action
 from tierd.errors import DriveError
 from tierd_client import copies, private
 from tierd_client.movers.passage import Passage
@@ -56,5 +56,6 @@ def _move(runtime: Runtime, action: Action, member: Member, start: int, tensor: 
     residency.wait(residency.start(passage), in_stream=action is Action.READ)
     passage.memory.clear()
     if passage.error:
+        runtime.mover.note_failure(passage)
         raise DriveError(f"Cannot move {member.name}: {passage.error}.")
     return passage

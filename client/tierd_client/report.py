@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from tierd import protocol
 from tierd.plan.trace import Plan
-from tierd.sizes import format_size
+from tierd.sizes import DAY_SECONDS, format_size
 from tierd.status import JobFigures, JobStatus
 from tierd.text import columns, printable
 from tierd_client.hooks.training import Training
 from tierd_client.runtime import Runtime
 
 log = logging.getLogger("tierd")
-_DAY_SECONDS = 86_400
 
 
 class Reporter:
@@ -35,7 +34,7 @@ class Reporter:
             predicted_step_seconds=plan.step_seconds if plan else None,
             device_bytes=runtime.device.held_bytes(),
             peak_bytes=peak,
-            overshoot_bytes=max(0, peak - runtime.budget.limit_bytes),
+            overshoot_bytes=runtime.share.overshoot_bytes(),
             host_bytes=mover.host.lease.space.used_bytes if mover.host else 0,
             pageable_reason=mover.pageable_reason,
             nvme_bytes=sum(use.used_bytes for use in drives),
@@ -54,10 +53,10 @@ class Reporter:
             log.warning(
                 "tierd: %s. The job goes on with pageable memory, which is slower.", figures.pageable_reason
             )
-        return protocol.Report(figures, drives)
+        return protocol.Report(figures, drives, runtime.share.standing())
 
     def status(self) -> JobStatus:
-        return replace(self._runtime.link.job, **vars(self.report().figures))
+        return replace(self._runtime.link.terms.job, **vars(self.report().figures))
 
     def announce(self, plan: Plan) -> None:
         if self._announced:
@@ -65,7 +64,7 @@ class Reporter:
         self._announced = True
         link, daily = self._runtime.link, self._daily_bytes(plan)
         line = (
-            f"tierd: {printable(link.job.name)} is planned: device {format_size(plan.peak_bytes)}, "
+            f"tierd: {printable(link.terms.job.name)} is planned: device {format_size(plan.peak_bytes)}, "
             f"host {format_size(plan.host_bytes)}, "
             f"nvme {format_size(plan.nvme_bytes)}; predicted step {plan.step_seconds:.3g} s; "
             f"drive writes {format_size(daily)} per day"
@@ -83,7 +82,7 @@ class Reporter:
 
     def table(self, status: JobStatus) -> str:
         plan, runtime = self._runtime.pacer.plan, self._runtime
-        peak = f"{format_size(status.peak_bytes)} of {format_size(status.memory_limit_bytes)}"
+        peak = f"{format_size(status.peak_bytes)} of {format_size(runtime.budget.limit_bytes)}"
         if status.overshoot_bytes:
             peak += f" ({format_size(status.overshoot_bytes)} over)"
         step = f"{status.steps}" + (
@@ -94,6 +93,7 @@ class Reporter:
         )
         rows = [
             ("job", f"{status.name} ({status.id}) on {status.device}, {status.state}"),
+            *([("waiting for", status.waiting_for)] if status.waiting_for else ()),
             ("steps", step + (f"; {plan.step_seconds:.3g} s predicted" if plan else "; no plan yet")),
             ("peak memory", peak),
             *([("in host memory", host)] if runtime.mover.host else ()),
@@ -111,7 +111,7 @@ class Reporter:
         for lease in runtime.mover.drives.leases:
             use = runtime.mover.use(lease)
             path = use.io_path + (f", since {use.io_path_reason}" if use.io_path_reason else "")
-            rows.append(("drive", f"{lease.drive.path}: {lease.failure or path}"))
+            rows.append(("drive", f"{lease.drive.path}: {lease.terms.failure or lease.error or path}"))
         return columns(rows)
 
     def _recomputed(self, status: JobStatus) -> str:
@@ -124,7 +124,7 @@ class Reporter:
 
     def _daily_bytes(self, plan: Plan) -> float:
         written = plan.written_bytes + self._runtime.residency.patched_bytes / max(1, self._training.steps)
-        return written * _DAY_SECONDS / plan.step_seconds if plan.step_seconds else 0.0
+        return written * DAY_SECONDS / plan.step_seconds if plan.step_seconds else 0.0
 
 
 class _UnlessConfigured(logging.Handler):

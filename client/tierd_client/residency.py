@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 
-from tierd.drive.engine import Action
+from tierd.drive.transfer import Action
 from tierd.errors import DriveError
 from tierd_client import copies, guard, private
 from tierd_client.backing import open_backing
@@ -156,7 +156,7 @@ class Residency:
             for index, member in enumerate(unsure):
                 member.copy_is_current = digests[index : index + 1] == [member.digest]
         elif passage.error:
-            self._mover.drives.fail(passage.spans[0].file, passage.error)
+            self._mover.note_failure(passage)
         else:
             for index, member in enumerate(members):
                 member.copy_is_current = True
@@ -262,6 +262,7 @@ class Residency:
         passage, members, landings = unit.passage, unit.moving, unit.landing
         assert passage is not None
         if fault := copies.fault(passage, members):
+            self._mover.note_failure(passage)
             self.turn_back(unit)
             raise DriveError(f"Cannot fetch {fault}.")
         self._end_passage(unit)

@@ -1,14 +1,14 @@
 """The parts of one job, wired together. Hooks tell it what is used now; it does the rest."""
 
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from torch import Tensor, UntypedStorage
 
-from tierd import machine
 from tierd.errors import DriveError, TierdError
-from tierd.sizes import Limit
 from tierd_client import copies, guard, private
 from tierd_client.budget import Budget
 from tierd_client.devices.base import Device
@@ -22,21 +22,28 @@ from tierd_client.shield import Shield
 from tierd_client.steps.pacer import Pacer
 from tierd_client.units import Member, Unit
 
+if TYPE_CHECKING:
+    from tierd_client.sharing.share import Share
+    from tierd_client.stored import Stored
+
 T = TypeVar("T")
-_HOST_SHARE = Limit(fraction=0.75)
-"""Of the RAM that is available."""
 
 
 class Runtime:
-    def __init__(self, options: Options, device: Device, link: Link) -> None:
+    share: "Share"
+    """Built on top of the rest."""
+
+    def __init__(self, options: Options, device: Device, link: Link, host_bytes: int) -> None:
         self.options, self.device, self.link = options, device, link
         self.shield, self.scopes = Shield(), Scopes()
-        host_bytes = (options.host_memory or _HOST_SHARE).of(machine.memory().available_bytes)
         self.mover = Mover(device, link, min(host_bytes, link.host_capacity_bytes))
         self.roster = Roster(self, device, options.offload)
         self.residency = Residency(self.roster, device, self.mover, verify=options.verify)
-        self.budget = Budget(link.job.memory_limit_bytes, device, self.roster, self.residency, self.mover)
+        limit_bytes = link.terms.limit_bytes or link.terms.job.floor_bytes
+        self.budget = Budget(limit_bytes, device, self.roster, self.residency, self.mover)
         self.pacer = Pacer(device, self.roster, self.residency, self.budget, self.mover, link)
+        self.stored: weakref.WeakSet[Stored] = weakref.WeakSet()
+        self.loop_thread = threading.current_thread()
         self.active = True
         """False once the job is closed, and in a forked child."""
         self.backward_site = "the model"

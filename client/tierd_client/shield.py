@@ -1,9 +1,10 @@
 """The runtime's one lock. It also holds Ctrl-C back, so that no transition is left half done."""
 
+import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -38,6 +39,11 @@ def defer_interrupts(defer: bool) -> None:
             signal.signal(signal.SIGINT, _Deferring(handler))
 
 
+def holds_main_thread() -> bool:
+    """Whether the main thread is under any job's shield."""
+    return _main_depth > 0
+
+
 class Shield:
     """Re-entrant. `seconds` is the time for which it has been held."""
 
@@ -56,6 +62,19 @@ class Shield:
     @property
     def is_mine(self) -> bool:
         return self._owner == threading.get_ident()
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """For a long wait between transitions: other threads get in, and so does Ctrl-C."""
+        left = 0
+        try:
+            while self.is_mine:
+                left += 1
+                self.__exit__()
+            yield
+        finally:
+            for _ in range(left):
+                self.__enter__()
 
     def __enter__(self) -> None:
         global _main_depth

@@ -12,8 +12,9 @@ import torch
 from tests.client.harness import ON_GPU, SIMULATED
 from tests.support import MIB
 from tierd.sizes import Limit
-from tierd_client import private, process, runtime
+from tierd_client import private, process
 from tierd_client.backing.spares import Spares
+from tierd_client.sharing import needs
 
 _NUMBERS = itertools.count()
 
@@ -25,7 +26,7 @@ def _client(daemon, monkeypatch, request):
     On a GPU the host tier is so small that they use the drive too. The simulated one must have seen no race.
     """
     monkeypatch.setenv("TIERD_SOCKET", str(daemon.socket))
-    monkeypatch.setattr(runtime, "_HOST_SHARE", Limit(3 * MIB))
+    monkeypatch.setattr(needs, "_HOST_SHARE", Limit(3 * MIB))
     monkeypatch.setattr(sys, "argv", [f"test-{next(_NUMBERS)}"])  # No test starts with another's plan.
     give = Spares.give
 

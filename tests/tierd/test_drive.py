@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 from tests.support import MIB, until
 from tierd.drive import chunks, disks
 from tierd.drive.chunks import Span
-from tierd.drive.engine import THREADS, Action, Engine, Transfer
+from tierd.drive.engine import THREADS, Engine
 from tierd.drive.extents import SEGMENT_BYTES, Space
 from tierd.drive.file import DriveFile
+from tierd.drive.transfer import Action, Transfer
 from tierd.errors import DriveError
 
 RANDOM = np.random.default_rng(0).integers(0, 256, 48 * MIB, np.uint8)

@@ -9,8 +9,9 @@ import pytest
 from tests.support import MIB, slow_writes, until
 from tierd.drive import disks
 from tierd.drive.chunks import Span
-from tierd.drive.engine import Action, Engine, Transfer
+from tierd.drive.engine import Engine
 from tierd.drive.file import DriveFile
+from tierd.drive.transfer import Action, Transfer
 
 
 @pytest.fixture

@@ -21,16 +21,21 @@ def joined(daemon, name="job", memory=Limit(MIB)):  # noqa: B008
         yield connection
 
 
-def report(connection, daemon, written_bytes):
+def report(connection, daemon, written_bytes, kept_bytes=0):
     use = protocol.DriveUse(str(daemon.drive), 4096, written_bytes)
-    connection.ask(protocol.Report(JobFigures(steps=3, nvme_bytes=4096), (use,)), protocol.Noted)
+    connection.ask(
+        protocol.Report(
+            JobFigures(steps=3, nvme_bytes=4096), (use,), protocol.Standing(kept_bytes=kept_bytes)
+        ),
+        protocol.Terms,
+    )
 
 
 def test_the_routes_show_tiers_drives_and_jobs(start_daemon):
     daemon = start_daemon(drive_size=":100MiB")
     assert daemon.get("/healthz") == {"status": "ok"}
     with joined(daemon, memory=Limit(fraction=0.5)) as connection:
-        report(connection, daemon, 0)
+        report(connection, daemon, 0, kept_bytes=1)
         status = daemon.get("/v1/status")
         (job,), (drive,), (device,) = status["jobs"], status["drives"], status["devices"]
         assert status["tiers"] == daemon.get("/v1/tiers")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tierd.cli import demo, plan, serve, status, trace
+from tierd.cli import demo, plan, serve, status, suspend, trace
 from tierd.errors import TierdError
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(status.status)
+app.command()(suspend.suspend)
+app.command()(suspend.resume)
 app.command()(trace.trace)
 app.command()(demo.demo)
 app.add_typer(plan.plan, name="plan")

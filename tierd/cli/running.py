@@ -8,6 +8,7 @@ import typer
 from tierd.connection import Connection, find_daemon
 from tierd.errors import DaemonError
 
+JobArgument = Annotated[str, typer.Argument(help="The job's id or name, as `tierd status` shows them.")]
 SocketOption = Annotated[Path | None, typer.Option(help="The daemon's socket; also TIERD_SOCKET.")]
 
 

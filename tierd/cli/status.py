@@ -10,8 +10,8 @@ import typer
 from tierd import protocol
 from tierd.cli.running import SocketOption, running_daemon
 from tierd.sizes import format_size
-from tierd.status import Status
-from tierd.text import columns
+from tierd.status import DriveStatus, Status
+from tierd.text import columns, printable
 
 
 def status(
@@ -26,6 +26,13 @@ def status(
 
 def _speed(bytes_per_second: float | None) -> str:
     return f"{format_size(bytes_per_second)}/s" if bytes_per_second else "not measured"
+
+
+def _life(drive: DriveStatus) -> str:
+    if drive.life_left_fraction is None:
+        return "not rated"
+    days = "" if drive.life_left_days is None else f", {drive.life_left_days:,.0f} days"
+    return f"{drive.life_left_fraction:.1%}{days}"
 
 
 def _describe(found: Status) -> str:
@@ -43,18 +50,34 @@ def _describe(found: Status) -> str:
         for gpu in found.devices
         if gpu.id != "cpu"
     ]
-    drives = [("drive", "used", "capacity", "written", "reads", "writes", "path")] + [
+    drives = [("drive", "used", "capacity", "written", "a day", "life left", "reads", "writes", "path")] + [
         (
             drive.path,
-            *map(format_size, (drive.used_bytes, drive.capacity_bytes, drive.written_bytes)),
+            *map(format_size, (drive.used_bytes, drive.capacity_bytes)),
+            *map(format_size, (drive.written_bytes, drive.written_bytes_per_day)),
+            _life(drive),
             *map(_speed, (drive.read_bytes_per_second, drive.write_bytes_per_second)),
             f"{drive.io_path}: {drive.io_path_reason}" if drive.io_path_reason else drive.io_path,
         )
         for drive in found.drives
     ]
-    jobs = [("job", "name", "user", "pid", "steps", "limit", "peak", "host", "nvme", "written", "stall")] + [
+    heads = (
+        "job",
+        "name",
+        "user",
+        "pid",
+        "state",
+        "steps",
+        "limit",
+        "peak",
+        "host",
+        "nvme",
+        "written",
+        "stall",
+    )
+    jobs = [heads] + [
         (
-            *map(str, (job.id, job.name, job.user, job.pid, job.steps)),
+            *map(str, (job.id, job.name, job.user, job.pid, job.state, job.steps)),
             *map(
                 format_size,
                 (job.memory_limit_bytes, job.peak_bytes, job.host_bytes, job.nvme_bytes, job.written_bytes),
@@ -63,6 +86,8 @@ def _describe(found: Status) -> str:
         )
         for job in found.jobs
     ]
+    notes = [f"{drive.path} is out of use: {drive.failure}." for drive in found.drives if drive.failure]
+    notes += [f"{job.id} waits for {job.waiting_for}." for job in found.jobs if job.waiting_for]
     return "\n\n".join(
         [
             f"tierd {found.version} at {found.url}",
@@ -70,5 +95,6 @@ def _describe(found: Status) -> str:
             *([columns(gpus)] if len(gpus) > 1 else ()),
             columns(drives) if found.drives else "No drives.",
             columns(jobs) if found.jobs else "No jobs.",
+            *(["\n".join(map(printable, notes))] if notes else ()),
         ]
     )

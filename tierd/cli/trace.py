@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 from tierd import protocol
-from tierd.cli.running import SocketOption, running_daemon
+from tierd.cli.running import JobArgument, SocketOption, running_daemon
 from tierd.errors import SettingError
 from tierd.plan.tracefile import dump_trace
 from tierd.text import printable
 
 
 def trace(
-    job: Annotated[str, typer.Argument(help="The job's id or name, as `tierd status` shows them.")],
+    job: JobArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file; - is standard output.")] = Path(
         "-"
     ),

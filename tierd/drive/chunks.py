@@ -8,6 +8,7 @@ import xxhash
 
 from tierd import libc
 from tierd.drive.file import BLOCK_BYTES, DriveFile
+from tierd.drive.stripes import Stripes
 from tierd.sizes import KIB, MIB, round_up
 
 CHUNK_BYTES = 4 * MIB
@@ -27,7 +28,7 @@ def memory(address: int, nbytes: int) -> memoryview:
 class Span:
     """The same bytes in a file and in memory."""
 
-    file: DriveFile
+    file: DriveFile | Stripes
     offset: int
     address: int
     nbytes: int
@@ -70,6 +71,27 @@ def cut(spans: Sequence[Span], most_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]
         yield gathered
 
 
+def route(chunk: Chunk) -> Iterator[Chunk]:
+    """A chunk's parts in real files. Extents meet between blocks, so the parts share none."""
+    if not isinstance(stripes := chunk[0].file, Stripes):
+        yield chunk
+        return
+    for extent, first, last in stripes.parts(chunk[0].offset, chunk[-1].end):
+        part = []
+        for span in chunk:
+            if (start := max(first, span.offset)) < (stop := min(last, span.end)):
+                offset, address = extent.offset + start - first, span.address + start - span.offset
+                part.append(Span(extent.file, offset, address, stop - start, span.fresh))
+        yield from [part] if part else []
+
+
+def file_of(chunk: Chunk) -> DriveFile:
+    """For a chunk that has been routed."""
+    file = chunk[0].file
+    assert isinstance(file, DriveFile)
+    return file
+
+
 def lay_out(regions: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
     """Offsets within one extent for regions of memory (address, bytes), and the extent's size.
 
@@ -92,14 +114,14 @@ def lay_out(regions: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
 
 def read(chunk: Chunk, staging: int) -> None:
     start, buffers, copies = _arrange(chunk, staging)
-    chunk[0].file.read(buffers, start, chunk[-1].end - start)
+    file_of(chunk).read(buffers, start, chunk[-1].end - start)
     for address, staged, nbytes in copies:
         ctypes.memmove(address, staged, nbytes)
 
 
 def write(chunk: Chunk, staging: int, *, keep_neighbours: bool) -> int:
     """Return the bytes written. The rest of the first and last block is lost unless it is kept."""
-    file = chunk[0].file
+    file = file_of(chunk)
     start, buffers, copies = _arrange(chunk, staging)
     nbytes = sum(map(len, buffers))
     if keep_neighbours and chunk[0].offset % BLOCK_BYTES:

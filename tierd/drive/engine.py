@@ -1,107 +1,66 @@
-"""A few threads that run transfers, a chunk each at a time, which bounds the bytes in flight."""
+"""A few threads that run transfers, a chunk each at a time, which bounds the bytes in flight.
+
+Each file has a queue of its own, so that a slow drive holds up no other.
+"""
 
 import ctypes
+import itertools
 import mmap
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from enum import Enum
+from collections import Counter, deque
+from collections.abc import Iterable
 
 from tierd.drive import chunks
-from tierd.drive.chunks import Chunk, Span
-from tierd.errors import DriveError
+from tierd.drive.chunks import Chunk
+from tierd.drive.file import DriveFile
+from tierd.drive.transfer import Action, Transfer
 
 THREADS = 4
 
 
-class Action(Enum):
-    READ = "read"
-    WRITE = "write"
-    PATCH = "patch"
-    """A write that keeps the other bytes of the blocks at its ends."""
-    DIGEST = "digest"
-    """No I/O: only the checksums of the memory."""
-
-
-class Carrier:
-    """How a transfer reaches its spans' memory. This one is for memory that the process can address."""
-
-    def cut(self, spans: Sequence[Span]) -> Iterator[Chunk]:
-        return chunks.cut(spans)
-
-    def move(self, action: Action, chunk: Chunk, staging: int) -> int:
-        """Return the bytes written. `staging` is the calling thread's own buffer."""
-        if action is Action.READ:
-            chunks.read(chunk, staging)
-            return 0
-        return chunks.write(chunk, staging, keep_neighbours=action is Action.PATCH)
-
-    def digest(self, span: Span) -> int:
-        return chunks.digest([(span.address, span.nbytes)])
-
-
-class Transfer:
-    """Spans to be moved. `keep` owns their memory and extents, and is held while threads use them.
-
-    `ready` is called before any of the memory is touched. With `digest`, `digests` has a checksum of
-    each span once the transfer has succeeded.
-    """
-
-    def __init__(
-        self,
-        action: Action,
-        spans: Sequence[Span],
-        keep: object = None,
-        *,
-        ready: Callable[[], None] | None = None,
-        digest: bool = False,
-        carrier: Carrier | None = None,
-    ) -> None:
-        self.carrier = carrier or Carrier()
-        self.action = action
-        self.spans = spans
-        self.keep = keep
-        self.ready = ready
-        self.wants_digests = digest or action is Action.DIGEST
-        self.digests: list[int] = []
-        self.error: DriveError | None = None
-        self.done = False
-        self.chunks = deque(() if action is Action.DIGEST else self.carrier.cut(spans))
-        self.running = 0
-        self.cancelled = False
-
-
 class Engine:
-    def __init__(self, threads: int = THREADS) -> None:
-        self._thread_count = threads
+    def __init__(self, threads: int = THREADS, drives: int = 1) -> None:
+        """`threads` are for each drive."""
+        self._most_depth = self._depth = threads
+        self._thread_count = threads * max(1, drives)
         self.unread_bytes = 0
         """Of fresh reads: memory that is about to become resident."""
         self.reading_bytes = 0
         """The part of that which is in flight, and may be resident already."""
         self._lock = threading.Lock()
         self._work, self._progress = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._queue: deque[Transfer] = deque()
+        self._queues: dict[DriveFile | None, deque[Transfer]] = {}
+        self._running = Counter[DriveFile | None]()
+        self._turns = itertools.count(1)
         self._threads: list[threading.Thread] = []
-        self._running = 0
         self._paused = self._closed = False
+
+    def keep_to(self, share: float) -> None:
+        """Keep that share of the usual requests in flight, which leaves the rest of a drive to other jobs."""
+        with self._lock:
+            self._depth = max(1, round(share * self._most_depth))
+            self._work.notify_all()
 
     def submit(self, transfer: Transfer) -> Transfer:
         with self._lock:
             while len(self._threads) < self._thread_count:
                 self._threads.append(threading.Thread(target=self._serve, name="tierd-io", daemon=True))
                 self._threads[-1].start()
-            self.unread_bytes += _fresh_bytes(transfer.spans)
             # A checksum frees memory at once if it matches, and does not use the drive.
-            (self._queue.appendleft if transfer.action is Action.DIGEST else self._queue.append)(transfer)
-            self._work.notify(max(1, len(transfer.chunks)))
+            transfer.turn = next(self._turns) * (-1 if transfer.action is Action.DIGEST else 1)
+            for file, waiting in transfer.chunks.items():
+                self._count(transfer, file, waiting, 1)
+                self._queues.setdefault(file, deque()).append(transfer)
+                self._work.notify(len(waiting))
         return transfer
 
     def wait(self, transfer: Transfer) -> None:
         """Put `transfer` ahead of all others, and return when it has succeeded or failed."""
         with self._lock:
-            if transfer in self._queue:
-                self._queue.remove(transfer)
-                self._queue.appendleft(transfer)
+            transfer.turn = -next(self._turns)
+            for file in transfer.chunks:
+                self._queues[file].remove(transfer)
+                self._queues[file].appendleft(transfer)
             self._progress.wait_for(lambda: transfer.done)
 
     def cancel(self, transfer: Transfer) -> None:
@@ -117,7 +76,7 @@ class Engine:
         """Return when no chunk is in flight, and start none until `resume`."""
         with self._lock:
             self._paused = True
-            self._progress.wait_for(lambda: not self._running)
+            self._progress.wait_for(lambda: not self._running.total())
 
     def resume(self) -> None:
         with self._lock:
@@ -125,7 +84,9 @@ class Engine:
             self._work.notify_all()
 
     def close(self) -> None:
-        for transfer in list(self._queue):
+        with self._lock:
+            queued = [transfer for queue in self._queues.values() for transfer in queue]
+        for transfer in queued:
             self.cancel(transfer)
         with self._lock:
             self._closed = True
@@ -133,11 +94,27 @@ class Engine:
         for thread in self._threads:
             thread.join()
 
+    def _count(self, transfer: Transfer, file: DriveFile | None, some: Iterable[Chunk], sign: int) -> None:
+        for span in itertools.chain.from_iterable(some):
+            self.unread_bytes += sign * span.nbytes * span.fresh
+            if file:
+                transfer.gauge(file).queued_bytes += sign * span.nbytes
+
+    def _dequeue(self, transfer: Transfer, file: DriveFile | None) -> None:
+        self._count(transfer, file, transfer.chunks.pop(file), -1)
+        self._queues[file].remove(transfer)
+        if not self._queues[file]:
+            del self._queues[file]
+
     def _abandon(self, transfer: Transfer) -> None:
-        self.unread_bytes -= sum(map(_fresh_bytes, transfer.chunks))
-        transfer.chunks.clear()
-        if transfer in self._queue:
-            self._queue.remove(transfer)
+        for file in list(transfer.chunks):
+            self._dequeue(transfer, file)
+
+    def _open_files(self) -> list[DriveFile | None]:
+        """Those on which a chunk may start now."""
+        if self._paused:
+            return []
+        return [file for file in self._queues if file is None or self._running[file] < self._depth]
 
     def _serve(self) -> None:
         with mmap.mmap(-1, chunks.STAGING_BYTES, mmap.MAP_PRIVATE) as buffer:
@@ -147,63 +124,54 @@ class Engine:
 
     def _serve_one(self, staging: int) -> bool:
         with self._lock:
-            self._work.wait_for(lambda: self._closed or (self._queue and not self._paused))
+            self._work.wait_for(lambda: self._closed or self._open_files())
             if self._closed:
                 return False
-            transfer = self._queue[0]
-            chunk = transfer.chunks.popleft() if transfer.chunks else []
-            if not transfer.chunks:
-                self._queue.popleft()
+            file = min(self._open_files(), key=lambda file: self._queues[file][0].turn)
+            transfer = self._queues[file][0]
+            chunk = transfer.chunks[file].popleft()
+            if not transfer.chunks[file]:
+                self._dequeue(transfer, file)
             transfer.running += 1
-            self._running += 1
-            self.reading_bytes += _fresh_bytes(chunk)
+            self._running[file] += 1
+            self.reading_bytes += (fresh_bytes := sum(span.nbytes for span in chunk if span.fresh))
 
         written, error = 0, None
         try:
             if transfer.ready:
                 transfer.ready()
-            if chunk:
-                meter = chunk[0].file.meter
-                gauge = meter.reads if transfer.action is Action.READ else meter.writes
-                with meter.moving(gauge, sum(span.nbytes for span in chunk)):
+            if file:
+                with file.meter.moving(transfer.gauge(file), sum(span.nbytes for span in chunk)):
                     written = transfer.carrier.move(transfer.action, chunk, staging)
         except Exception as cause:  # Whatever it was, the thread that waits must hear of it.
-            error = _failure(transfer, chunk, cause)
+            error = transfer.failure(file, cause)
 
         with self._lock:
-            if written:
-                chunk[0].file.written_bytes += written
-            self.unread_bytes -= _fresh_bytes(chunk)
-            self.reading_bytes -= _fresh_bytes(chunk)
-            if error:
-                transfer.error = transfer.error or error
+            if file:
+                file.written_bytes += written
+            self._count(transfer, file, [chunk], -1)
+            self.reading_bytes -= fresh_bytes
+            if error and not transfer.error:
+                transfer.error, transfer.failed_file = error, file
                 self._abandon(transfer)
-            self._running -= 1
-            last = transfer.running == 1 and not transfer.chunks
-            if not last:
+            self._running[file] -= 1
+            if self._running[file] == self._depth - 1 and file in self._queues:
+                self._work.notify()  # This thread may turn to another file, or to checksums.
+            if transfer.running > 1 or transfer.chunks:
                 transfer.running -= 1
                 if self._paused:
                     self._progress.notify_all()
                 return True
+        self._finish(transfer)
+        return True
 
+    def _finish(self, transfer: Transfer) -> None:
         if transfer.wants_digests and not transfer.error and not transfer.cancelled:
             try:
                 transfer.digests = [transfer.carrier.digest(span) for span in transfer.spans]
             except Exception as cause:
-                transfer.error = _failure(transfer, [], cause)
+                transfer.error = transfer.failure(None, cause)
         with self._lock:
             transfer.running = 0
             transfer.done = True
             self._progress.notify_all()
-        return True
-
-
-def _fresh_bytes(spans: Sequence[Span]) -> int:
-    return sum(span.nbytes for span in spans if span.fresh)
-
-
-def _failure(transfer: Transfer, chunk: Chunk, cause: Exception) -> DriveError:
-    reason = cause.strerror if isinstance(cause, OSError) else repr(cause)
-    return DriveError(
-        f"a {transfer.action.value} on {chunk[0].file.name if chunk else 'memory'} failed: {reason}"
-    )

@@ -26,6 +26,11 @@ class Extent:
     def __init__(self, file: DriveFile, offset: int, nbytes: int, freed: deque[tuple[int, int]]) -> None:
         self.file, self.offset, self.nbytes, self._freed = file, offset, nbytes, freed
 
+    @property
+    def extents(self) -> tuple["Extent"]:
+        """As `Stripes` has them."""
+        return (self,)
+
     def __del__(self) -> None:
         self._freed.append((self.offset, self.offset + self.nbytes))
 
@@ -53,6 +58,16 @@ class Space:
     @property
     def reserved_end(self) -> int:
         return max(self._segment_ends.values(), default=0)
+
+    @property
+    def reserved_bytes(self) -> int:
+        """Taken from the file system. Safe to read from any thread."""
+        return sum(end - segment * SEGMENT_BYTES for segment, end in self._segment_ends.copy().items())
+
+    def largest_hole(self, end: int) -> int:
+        """The most that `allocate` would find with a grant of `end`."""
+        self._merge_freed()
+        return max(0, *(min(stop, end) - start for start, stop in self._holes))
 
     def end_of_next(self, nbytes: int, floor: int = 0) -> int:
         """The grant that `allocate` needs."""

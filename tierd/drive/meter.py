@@ -1,6 +1,7 @@
 """A link's speed under its real load."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from tierd.sizes import MIB
 
 _ENOUGH_BYTES = 8 * MIB
+_RECENT_BYTES = 128 * MIB
 
 
 class Gauge:
@@ -16,6 +18,13 @@ class Gauge:
     def __init__(self) -> None:
         self.nbytes = self.seconds = 0.0
         self.bytes_per_second: float | None = None
+        self.queued_bytes = 0
+        """Submitted, and not yet moved."""
+        self.recent_bytes = self.recent_seconds = 0.0
+
+    def speed_now(self, expected_bytes_per_second: float) -> float:
+        """Of about the last 128 MiB. It falls while requests hang, before any of them has ended."""
+        return (self.recent_bytes + MIB) / (self.recent_seconds + MIB / expected_bytes_per_second)
 
     def settle(self) -> None:
         """Take in what has moved lately, and let it count half as much from now on."""
@@ -49,7 +58,11 @@ class Meter:
         with self._lock:
             now, total = time.perf_counter(), sum(self._running.values())
             for gauge, count in self._running.items() if total else ():
-                gauge.seconds += (now - self._since) * count / total
+                gauge.seconds += (seconds := (now - self._since) * count / total)
+                gauge.recent_seconds += seconds
             self._running[changed] += requests
             changed.nbytes += nbytes
+            fading = math.exp(-nbytes / _RECENT_BYTES)
+            changed.recent_bytes = fading * (changed.recent_bytes + nbytes)
+            changed.recent_seconds *= fading
             self._since = now

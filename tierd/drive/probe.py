@@ -2,17 +2,19 @@
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tierd.drive import disks
+from tierd.drive import chunks, disks
 from tierd.drive.chunks import Span
-from tierd.drive.engine import Action, Engine, Transfer
+from tierd.drive.engine import Engine
 from tierd.drive.extents import Space
 from tierd.drive.file import BLOCK_BYTES, DriveFile
+from tierd.drive.transfer import Action, Transfer
 from tierd.errors import DriveError
 from tierd.sizes import MIB
 
@@ -56,3 +58,24 @@ def measure(folder: Path, room_bytes: int) -> Speed:
         except DriveError as error:
             raise DriveError(f"Cannot use the drive {folder}: {error}. Choose another folder.") from None
         return Speed(read_speed, write_speed, file.buffered_reason)
+
+
+def check(folder: Path, file_system: int) -> None:
+    """Raise unless a block comes back from the drive as it was written. A full drive is not a failed one."""
+    data = os.urandom(BLOCK_BYTES)
+    try:
+        with (
+            contextlib.closing(DriveFile(disks.unnamed_file(folder), str(folder))) as file,
+            mmap.mmap(-1, 2 * BLOCK_BYTES, mmap.MAP_PRIVATE) as buffer,
+        ):
+            if os.fstat(file.fd).st_dev != file_system:
+                raise DriveError("its file system is no longer mounted")
+            buffer.write(data)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+            file.write([chunks.memory(address, BLOCK_BYTES)], 0)
+            file.read([chunks.memory(address + BLOCK_BYTES, BLOCK_BYTES)], 0, BLOCK_BYTES)
+            if buffer[BLOCK_BYTES:] != data:
+                raise DriveError("what was written to it came back changed")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE):
+            raise DriveError(f"it cannot be written and read ({error.strerror})") from None

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from tierd.errors import SettingError
-from tierd.plan import recompute, simulate, slots
+from tierd.plan import demand, recompute, simulate, slots
 from tierd.plan.slots import Slots
 from tierd.plan.swap import plan_swaps
 from tierd.plan.trace import Link, Plan, Trace
@@ -12,6 +12,8 @@ from tierd.plan.trace import Link, Plan, Trace
 _WORTH_A_CHANGE = 1.02
 """A new plan moves copies between tiers, so it must be this much faster."""
 _REFITS = 3
+MOST_DIVISIBLE = 16
+_CLEARLY_LESS = 0.9
 
 
 @dataclass(frozen=True)
@@ -23,28 +25,73 @@ class Task:
     """By id, the space that a tensor's copy takes in host memory."""
     landing_bytes: dict[str, int] = field(default_factory=dict)
     """The same for the tensors that may land in a laid-out buffer."""
+    divisible_ops: tuple[int, ...] = ()
+    """Those that the job would run in parts if it had less memory."""
+    write_bytes_per_second: float | None = None
+    """What it should write to drives at most."""
 
     def check(self) -> None:
         self.trace.check()
         if min([self.memory_bytes, *self.host_bytes.values(), *self.landing_bytes.values()]) < 0:
             raise SettingError("A size is negative.")
+        if len(self.divisible_ops) > MOST_DIVISIBLE or not all(
+            0 <= op < len(self.trace.ops) for op in self.divisible_ops
+        ):
+            raise SettingError(f"divisible_ops must name at most {MOST_DIVISIBLE} of the trace's ops.")
 
 
 @dataclass(frozen=True)
 class Solution:
     plan: Plan
     slots: Slots
+    curve: demand.Curve = ()
 
 
 def solve(task: Task, present: Solution | None = None) -> Solution:
     """`present` was made for the same tensors, with other times and speeds."""
     task.check()
-    plan, host = _within_host(task)
+    found = _solution(task)
+    if _writes_too_much(task, found.plan):
+        found = _sparing(task, found)
     if present and (kept := reuse(task, present)):
-        peaks = [max(task.memory_bytes, found.peak_bytes) for found in (kept.plan, plan)]
-        if peaks[0] <= peaks[1] and kept.plan.step_seconds <= _WORTH_A_CHANGE * plan.step_seconds:
-            return kept
+        peaks = [max(task.memory_bytes, solution.plan.peak_bytes) for solution in (kept, found)]
+        writes_more = _CLEARLY_LESS * kept.plan.written_bytes > found.plan.written_bytes
+        if (
+            peaks[0] <= peaks[1]
+            and kept.plan.step_seconds <= _WORTH_A_CHANGE * found.plan.step_seconds
+            and not (writes_more and _writes_too_much(task, kept.plan))
+        ):
+            found = kept
+    return replace(found, curve=demand.curve(task.trace, task.links, set(task.divisible_ops)))
+
+
+def _solution(task: Task) -> Solution:
+    plan, host = _within_host(task)
     return Solution(plan, Slots(host, slots.for_landing(task.trace, plan, task.landing_bytes)))
+
+
+def _writes_too_much(task: Task, plan: Plan) -> bool:
+    cap = task.write_bytes_per_second
+    return cap is not None and plan.written_bytes > cap * plan.step_seconds
+
+
+def _sparing(task: Task, fastest: Solution) -> Solution:
+    """The planner is told that the drives write no faster than the cap, and so turns to its other means."""
+    assert task.write_bytes_per_second is not None
+    speed = max(1.0, task.write_bytes_per_second / sum(link.is_drive for link in task.links))
+    links = tuple(
+        replace(link, write_bytes_per_second=min(speed, link.write_bytes_per_second), shared=False)
+        if link.is_drive
+        else link
+        for link in task.links
+    )
+    found = reuse(task, _solution(replace(task, links=links)))
+    is_better = (
+        found is not None
+        and found.plan.peak_bytes <= max(task.memory_bytes, fastest.plan.peak_bytes)
+        and found.plan.written_bytes < fastest.plan.written_bytes
+    )
+    return found if found and is_better else fastest
 
 
 def reuse(task: Task, earlier: Solution) -> Solution | None:

@@ -1,55 +1,111 @@
-"""One drive of the pool: its capacity, its speed, and the bytes written to it."""
+"""One drive of the pool: its space, its speed, its health, and the bytes written to it."""
 
 import asyncio
+import logging
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
 from tierd.config import DriveSetting
 from tierd.drive import disks, probe
+from tierd.errors import DriveError
+from tierd.pool import wear
 from tierd.pool.records import DriveRecord, RecordFile
+from tierd.pool.wear import Writes
+from tierd.sizes import GIB, Limit
 
-_DEFAULT_SHARE = 0.9
-"""Of the free space, for a drive whose size is not given."""
+log = logging.getLogger("tierd")
+_RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.1, 16 * GIB
+"""By default, of the space that is free at the start."""
 
 
 class Drive:
-    def __init__(self, path: Path, capacity_bytes: int, record: DriveRecord, file: RecordFile) -> None:
-        self.path = path
-        self.capacity_bytes = capacity_bytes
-        self.unsaved_bytes = 0
-        """Written since the record was last saved."""
+    def __init__(
+        self, setting: DriveSetting, reserve_bytes: int, record: DriveRecord, file: RecordFile
+    ) -> None:
+        self.path, self.setting, self.reserve_bytes = setting.path, setting, reserve_bytes
+        self.file_system = record.device
+        self.failure: str | None = None
+        self.last_error: str | None = None
+        self.is_suspect = False
+        """It is due to be checked."""
         self._record, self._file = record, file
+        self._unsaved: tuple[Writes, ...] = ()
+        self._unsaved_bytes = 0
 
     @staticmethod
-    async def open(setting: DriveSetting, records: Path) -> "Drive":
+    async def open(setting: DriveSetting, reserve: Limit | None, records: Path) -> "Drive":
         """Check the folder, and measure it unless its record already says how fast it is."""
         path = setting.path
         disks.check_drive(path)
-        free_bytes = shutil.disk_usage(path).free
-        capacity = int(_DEFAULT_SHARE * free_bytes)
-        if setting.capacity_bytes is not None:
-            capacity = min(setting.capacity_bytes, free_bytes)
+        disk = shutil.disk_usage(path)
+        reserve_bytes = min(int(_RESERVE_SHARE * disk.free), _MOST_RESERVE_BYTES)
+        if reserve is not None:
+            reserve_bytes = reserve.of(disk.total)
 
         file = RecordFile(records, path)
         record, device = await file.load(), path.stat().st_dev
         if record is None or record.device != device:
-            speed = await asyncio.to_thread(probe.measure, path, free_bytes // 2)
-            record = DriveRecord(str(path), device, speed, record.written_bytes if record else 0)
+            speed = await asyncio.to_thread(probe.measure, path, disk.free // 2)
+            record = replace(record or DriveRecord(str(path), device, speed), device=device, speed=speed)
             await file.save(record)
-        return Drive(path, capacity, record, file)
+        return Drive(setting, reserve_bytes, record, file)
 
     @property
     def speed(self) -> probe.Speed:
         return self._record.speed
 
+    def spare_bytes(self) -> int:
+        """The file system's free space above the reserve. It is negative once others have eaten into that."""
+        try:
+            return shutil.disk_usage(self.path).free - self.reserve_bytes
+        except OSError:
+            self.is_suspect = self.failure is None
+            return 0
+
+    # Health
+
+    def met_error(self, error: str) -> None:
+        """The fault may be one job's own, so the daemon sees for itself."""
+        self.last_error, self.is_suspect = error, True
+
+    async def check(self) -> None:
+        self.is_suspect, before = False, self.failure
+        try:
+            await asyncio.to_thread(probe.check, self.path, self.file_system)
+            self.failure = None
+        except DriveError as error:
+            self.failure = str(error)
+        if self.failure and not before:
+            log.warning("The drive %s is out of use: %s.", self.path, self.failure)
+        elif before and not self.failure:
+            log.info("The drive %s works again.", self.path)
+
+    # Wear
+
     @property
     def written_bytes(self) -> int:
-        return self._record.written_bytes + self.unsaved_bytes
+        return self._record.written_bytes + self._unsaved_bytes
+
+    def last_day(self) -> list[Writes]:
+        return wear.recent((*self._record.last_day, *self._unsaved), time.time())
+
+    def book(self, uid: int, nbytes: int) -> None:
+        self._unsaved_bytes += nbytes
+        self._unsaved = wear.merged((*self._unsaved, Writes(now := time.time(), uid, nbytes)), now)
 
     async def save(self) -> None:
-        if self.unsaved_bytes:
-            stored = await self._file.load() or self._record  # Another daemon may use the same folder.
-            self._record = replace(self._record, written_bytes=stored.written_bytes + self.unsaved_bytes)
-            self.unsaved_bytes = 0
-            await self._file.save(self._record)
+        """All that was booked before the call."""
+        if not (nbytes := self._unsaved_bytes):
+            return
+        unsaved, self._unsaved, self._unsaved_bytes = self._unsaved, (), 0
+
+        def added_to(record: DriveRecord) -> DriveRecord:
+            last_day = wear.merged((*record.last_day, *unsaved), time.time())
+            return replace(self._record, written_bytes=record.written_bytes + nbytes, last_day=last_day)
+
+        self._record = added_to(self._record)
+        if self._file.is_writable and (stored := await self._file.load()):
+            self._record = added_to(stored)  # Another daemon may use the same folder.
+        await self._file.save(self._record)

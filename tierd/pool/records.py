@@ -13,6 +13,7 @@ import aiofiles.os
 from pydantic import TypeAdapter
 
 from tierd.drive.probe import Speed
+from tierd.pool.wear import Writes
 
 log = logging.getLogger("tierd")
 VERSION = 1
@@ -25,6 +26,7 @@ class DriveRecord:
     """The file system's device number. If it changes, the drive is measured again."""
     speed: Speed
     written_bytes: int = 0
+    last_day: tuple[Writes, ...] = ()
     format: Literal["tierd-drive"] = "tierd-drive"
     version: int = VERSION
 
@@ -37,7 +39,7 @@ class RecordFile:
 
     def __init__(self, folder: Path, drive: Path) -> None:
         self.path = folder / f"drive-{hashlib.sha256(bytes(drive)).hexdigest()[:16]}.json"
-        self._writable = True
+        self.is_writable = True
 
     async def load(self) -> DriveRecord | None:
         try:
@@ -61,7 +63,7 @@ class RecordFile:
         return record
 
     async def save(self, record: DriveRecord) -> None:
-        if not self._writable:
+        if not self.is_writable:
             return
         partial = self.path.with_suffix(f".{os.getpid()}.partial")
         try:
@@ -84,6 +86,6 @@ class RecordFile:
             log.warning("The record %s is damaged. It is kept as %s.", self.path, aside.name)
 
     def _give_up(self, why: str) -> None:
-        if self._writable:
+        if self.is_writable:
             log.warning("The record %s %s. It is left as it is, and not updated.", self.path, why)
-        self._writable = False
+        self.is_writable = False

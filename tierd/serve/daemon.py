@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import signal
 import socket
 import time
@@ -11,17 +12,22 @@ from collections.abc import Iterator
 import uvicorn
 
 from tierd import config
+from tierd.errors import AccessError
 from tierd.gpu import speeds
 from tierd.pool.drives import Drive
 from tierd.pool.pool import Pool
-from tierd.serve import http, listen
-from tierd.serve.peer import Peer
+from tierd.serve import access, http, listen
+from tierd.serve.peer import Peer, turn_away
 from tierd.serve.plans import Plans
 from tierd.sizes import format_size
 
 log = logging.getLogger("tierd")
 _TICK_SECONDS = 0.25
-_SAVE_SECONDS = 30.0
+_SAVE_SECONDS = 10.0
+_CHECK_SECONDS = 10.0
+"""Between checks of a drive that has failed."""
+_MOST_GUESTS = 32
+"""For each user: connections that are not jobs, beyond those that the free places for jobs allow."""
 _FIRST_JOB_SECONDS, _NEXT_JOB_SECONDS = 30.0, 1.0
 """How long a transient daemon waits for a job."""
 
@@ -36,20 +42,26 @@ class Daemon:
     def __init__(self, settings: config.Settings) -> None:
         self._settings = settings
         self._plans = Plans(config.records_folder() / "plans")
-        self._peers: set[asyncio.Task[None]] = set()
+        self._peers: dict[asyncio.Task[None], Peer] = {}
         self._exit_at = float("inf")
 
     async def run(self) -> None:
         settings, stop = self._settings, asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        drives = [await Drive.open(drive, config.records_folder()) for drive in settings.drives]
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        drives = [await Drive.open(d, settings.reserve, config.records_folder()) for d in settings.drives]
         pool = Pool(settings, drives)
 
-        with listen.job_socket(settings.socket) as jobs, listen.http_socket(settings) as web:
+        with (
+            listen.job_socket(settings.socket, settings.group_id) as jobs,
+            listen.http_socket(settings) as web,
+        ):
             url = listen.url_of(web)
             options = uvicorn.Config(
-                http.make_app(pool, url),
+                http.make_app(pool, settings, url),
                 log_level="warning",
                 lifespan="off",
                 ws="none",
@@ -58,39 +70,35 @@ class Daemon:
             server = _HttpServer(options)
             serving = asyncio.create_task(server.serve([web]))
             accepting = asyncio.create_task(self._accept(jobs, pool, url))
-            measuring = asyncio.create_task(self._measure_gpus(pool))
+            chores = [accepting, *map(asyncio.create_task, (self._measure_gpus(pool), *map(_watch, drives)))]
+            saving = asyncio.create_task(_save_until(stop, pool))
             log.info("Serving %s and %s", url, settings.socket)
-            for drive in pool.drive_statuses():
+            for drive in pool.space.statuses():
                 figures = drive.capacity_bytes, drive.read_bytes_per_second, drive.write_bytes_per_second
                 log.info("Drive %s: %s, reads %s/s, writes %s/s", drive.path, *map(format_size, figures))
 
-            await self._tick_until(stop, drives)
+            await self._tick_until(stop, pool)
+            stop.set()
             server.should_exit = True
-            for task in (accepting, measuring, *self._peers):
+            for task in (*chores, *self._peers):
                 task.cancel()
-            await asyncio.gather(serving, accepting, measuring, *self._peers, return_exceptions=True)
-            for opened in drives:
-                await opened.save()
+            await asyncio.gather(serving, saving, *chores, *self._peers, return_exceptions=True)
+            await pool.space.save()
 
     async def _measure_gpus(self, pool: Pool) -> None:
         """Not for the job that has started this daemon: the child would take memory that it counts on."""
         if pool.devices.has_gpus and not self._settings.transient:
-            async with contextlib.aclosing(speeds.measure(pool.drives)) as measured:
+            async with contextlib.aclosing(speeds.measure(pool.space.drives)) as measured:
                 async for found in measured:
                     pool.devices.note(found)
 
-    async def _tick_until(self, stop: asyncio.Event, drives: list[Drive]) -> None:
+    async def _tick_until(self, stop: asyncio.Event, pool: Pool) -> None:
         self._exit_at = time.monotonic() + _FIRST_JOB_SECONDS
-        save_at = time.monotonic() + _SAVE_SECONDS
-        while not stop.is_set():
+        while not await _is_set_within(stop, _TICK_SECONDS):
             if self._settings.transient and not self._peers and time.monotonic() > self._exit_at:
                 return
-            if time.monotonic() > save_at:
-                save_at = time.monotonic() + _SAVE_SECONDS
-                for drive in drives:
-                    await drive.save()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _TICK_SECONDS)
+            pool.devices.sample()
+            pool.divide()
 
     async def _accept(self, listener: socket.socket, pool: Pool, url: str) -> None:
         while True:
@@ -100,10 +108,36 @@ class Daemon:
                 log.warning("Cannot accept a job: %s", error.strerror)
                 await asyncio.sleep(1)
                 continue
-            task = asyncio.create_task(Peer(connection, pool, self._plans, url).serve())
-            self._peers.add(task)
+            try:
+                person = access.identify(connection, self._settings.group_id)
+                guests = sum(p.person.uid == person.uid and not p.account for p in self._peers.values())
+                if guests >= _MOST_GUESTS + self._settings.max_jobs - len(pool.accounts):
+                    raise AccessError(f"This user has {guests} idle connections to the daemon. Close some.")
+            except (AccessError, OSError) as error:
+                turn_away(connection, str(error))
+                continue
+            peer = Peer(connection, person, pool, self._plans, url)
+            self._peers[task := asyncio.create_task(peer.serve())] = peer
             task.add_done_callback(self._peer_left)
 
     def _peer_left(self, task: asyncio.Task[None]) -> None:
-        self._peers.discard(task)
+        del self._peers[task]
         self._exit_at = time.monotonic() + _NEXT_JOB_SECONDS
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
+async def _save_until(stop: asyncio.Event, pool: Pool) -> None:
+    while not await _is_set_within(stop, _SAVE_SECONDS):
+        await pool.space.save()
+
+
+async def _watch(drive: Drive) -> None:
+    while True:
+        await asyncio.sleep(_CHECK_SECONDS if drive.failure else _TICK_SECONDS)
+        if drive.is_suspect or drive.failure:
+            await drive.check()

@@ -3,29 +3,36 @@
 import contextlib
 import errno
 import fcntl
+import logging
 import os
 import socket
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from tierd.config import Settings
 from tierd.errors import DaemonError
 
+log = logging.getLogger("tierd")
+
 
 @contextlib.contextmanager
-def job_socket(path: Path) -> Iterator[socket.socket]:
-    """Bind `path` for its owner alone. A lock beside it tells a live socket from a stale one."""
+def job_socket(path: Path, group_id: int | None) -> Iterator[socket.socket]:
+    """Bind `path` for its owner and any group. A lock beside it tells a live socket from a stale one."""
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(open(f"{path}.lock", "a"))
+            lock = os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if path.is_socket():
                 path.unlink()
             listener.bind(str(path))
             stack.callback(path.unlink, missing_ok=True)
             os.chmod(path, 0o600)
+            if group_id is not None:
+                _open_to(path, group_id)
         except BlockingIOError:
             raise DaemonError(f"A daemon already serves {path}. Stop it, or pass another --socket.") from None
         except OSError as error:
@@ -34,6 +41,20 @@ def job_socket(path: Path) -> Iterator[socket.socket]:
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
         yield listener
+
+
+def _open_to(path: Path, group_id: int) -> None:
+    for folder in path.resolve().parents:
+        found = folder.stat()
+        if not found.st_mode & (stat.S_IXGRP if found.st_gid == group_id else stat.S_IXOTH):
+            log.warning("The group may be unable to reach the socket: %s is closed to it.", folder)
+    try:
+        os.chown(path, -1, group_id)
+    except OSError as error:
+        raise DaemonError(
+            f"Cannot give {path} to the group: {error.strerror}. The daemon's user must be in that group."
+        ) from None
+    os.chmod(path, 0o660)
 
 
 def http_socket(settings: Settings) -> socket.socket:

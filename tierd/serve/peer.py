@@ -1,32 +1,41 @@
 """The conversation with one peer of the socket: each request gets one reply, in order."""
 
 import asyncio
+import contextlib
 import logging
 import os
-import pwd
 import socket
-import struct
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from tierd import protocol
 from tierd.errors import DaemonError, TierdError
-from tierd.pool.pool import Account, Pool
+from tierd.pool.accounts import Account, Person
+from tierd.pool.pool import Pool
 from tierd.serve.plans import Plans
 
 log = logging.getLogger("tierd")
-_CREDENTIALS = struct.Struct("iII")
+T = TypeVar("T")
+
+
+def turn_away(connection: socket.socket, reason: str) -> None:
+    with connection, contextlib.suppress(OSError):
+        connection.send(protocol.encode(protocol.Refused(reason)), socket.MSG_NOSIGNAL)
 
 
 class Peer:
-    def __init__(self, connection: socket.socket, pool: Pool, plans: Plans, url: str) -> None:
+    def __init__(self, connection: socket.socket, person: Person, pool: Pool, plans: Plans, url: str) -> None:
+        self.person = person
+        self.account: Account | None = None
         self._socket, self._pool, self._plans, self._url = connection, pool, plans, url
-        self._account: Account | None = None
 
     async def serve(self) -> None:
         """Only a closed socket ends a job: an idle job is not a dead one."""
         try:
             while True:
+                most_bytes = protocol.MAX_MESSAGE_BYTES if self.account else protocol.MAX_GREETING_BYTES
                 try:
-                    length = protocol.body_length(await self._receive(protocol.HEADER.size))
+                    length = protocol.body_length(await self._receive(protocol.HEADER.size), most_bytes)
                 except DaemonError as error:  # The next frame cannot be found.
                     await self._send(protocol.Refused(str(error)))
                     return
@@ -34,57 +43,85 @@ class Peer:
                     await self._answer(protocol.decode(await self._receive(length)))
                 except TierdError as error:
                     await self._send(protocol.Refused(str(error)))
-        except ConnectionError:
+                await asyncio.sleep(0)  # A peer whose requests never stop must let the others have turns.
+        except (ConnectionError, BlockingIOError):
             pass
         except Exception:
             log.exception("A request failed, and its connection is closed.")
         finally:
-            if self._account:
-                self._pool.dismiss(self._account)
-                log.info("Job %r left.", self._account.status.name)
+            if self.account:
+                self._pool.dismiss(self.account)
+                log.info("Job %r left.", self.account.hello.name)
             self._socket.close()
 
     async def _answer(self, request: protocol.Request | protocol.Reply) -> None:
-        pool, account = self._pool, self._account
+        pool, account, person = self._pool, self.account, self.person
         match request:
             case protocol.StatusRequest():
                 await self._send(protocol.StatusReply(pool.status(self._url)))
             case protocol.Hello() if account is None:
-                self._account, welcome = pool.admit(request, *self._identity())
+                self.account, welcome = pool.admit(request, person)
                 log.info("Job %r joined.", request.name)
                 await self._send(welcome)
             case protocol.LeaseRequest() if account:
-                lease = protocol.Lease(pool.grant(account, request.place, request.nbytes))
-                await self._send(lease, pool.open_lease(request.place) if request.wants_file else None)
+                lease = pool.space.grant(account, request)
+                await self._send(
+                    lease, pool.space.open_lease(account, request.place) if request.wants_file else None
+                )
             case protocol.Report() if account:
-                pool.note(account, request)
-                await self._send(protocol.Noted())
+                await self._send(pool.note(account, request))
             case protocol.PlanRequest() if account:
-                planned = await self._plans.make(account.status.user, request)
+                planned = await self._unless_it_leaves(self._plans.make(person.name, request))
                 if request.is_shown:
                     account.trace = request.task.trace
                 await self._send(planned)
             case protocol.RecallRequest() if account:
-                await self._send(await self._plans.recall(account.status.user, request))
+                await self._send(await self._unless_it_leaves(self._plans.recall(person.name, request)))
             case protocol.Traced() if account:
+                protocol.check_size(request.trace)
+                request.trace.check()
                 account.trace = request.trace
                 await self._send(protocol.Noted())
             case protocol.TraceRequest():
-                if (trace := pool.find(request.job).trace) is None:
+                if (trace := pool.find(request.job, person).trace) is None:
                     raise DaemonError(
                         f"The job {request.job!r} has no trace yet. Wait for its first step to end."
                     )
                 await self._send(protocol.Traced(trace))
+            case protocol.SuspendRequest():
+                job = pool.suspend(pool.find(request.job, person), request.is_suspended)
+                log.info(
+                    "Job %r was %s by %s.",
+                    job.name,
+                    "suspended" if request.is_suspended else "resumed",
+                    person.name,
+                )
+                await self._send(protocol.Controlled(job))
             case _:
                 raise DaemonError(f"A {request.type} message is out of place. A job says hello first, once.")
 
-    def _identity(self) -> tuple[str, int]:
-        raw = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, uid, _ = _CREDENTIALS.unpack(raw)
+    async def _unless_it_leaves(self, work: Coroutine[Any, Any, T]) -> T:
+        """A job that dies while it is planned for gives back what it held at once."""
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+        has_left = False
+
+        def look() -> None:
+            nonlocal has_left
+            loop.remove_reader(self._socket)
+            with contextlib.suppress(ConnectionError):
+                if self._socket.recv(1, socket.MSG_PEEK):
+                    return
+            has_left = task.cancel()
+
+        loop.add_reader(self._socket, look)
         try:
-            return pwd.getpwuid(uid).pw_name, pid
-        except KeyError:
-            return str(uid), pid
+            return await task
+        except asyncio.CancelledError:
+            if has_left:
+                raise ConnectionError from None
+            raise
+        finally:
+            loop.remove_reader(self._socket)
 
     async def _receive(self, nbytes: int) -> bytes:
         data = bytearray()

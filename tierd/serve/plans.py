@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -20,6 +21,8 @@ from tierd.sizes import MIB
 log = logging.getLogger("tierd")
 _MOST_FILES, _MOST_BYTES = 256, 256 * MIB
 _SIMILAR_MEMORY = 1.02
+_THREADS = 2
+"""They share the interpreter with the event loop, which more of them would hold up."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,14 @@ class Plans:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._threads = ThreadPoolExecutor(_THREADS, "tierd-plan")
 
     async def make(self, user: str, request: protocol.PlanRequest) -> protocol.Planned:
-        return await asyncio.to_thread(self._make, user, request)
+        protocol.check_size(request.task.trace)
+        return await asyncio.wrap_future(self._threads.submit(self._make, user, request))
 
     async def recall(self, user: str, request: protocol.RecallRequest) -> protocol.Recalled:
-        return await asyncio.to_thread(self._recall, user, request)
+        return await asyncio.wrap_future(self._threads.submit(self._recall, user, request))
 
     def _make(self, user: str, request: protocol.PlanRequest) -> protocol.Planned:
         solution = live.solve(request.task, request.present)
@@ -63,9 +68,13 @@ class Plans:
         try:
             entry = _ENTRY.validate_json(path.read_bytes())
             entry.task.check()
-            task = replace(entry.task, memory_bytes=request.memory_bytes, links=request.links)
+            cap = request.write_bytes_per_second
+            task = replace(
+                entry.task, memory_bytes=request.memory_bytes, links=request.links, write_bytes_per_second=cap
+            )
             is_similar = (
                 entry.task.memory_bytes <= task.memory_bytes <= _SIMILAR_MEMORY * entry.task.memory_bytes
+                and entry.task.write_bytes_per_second == cap
             )
             solution = (is_similar and live.reuse(task, entry.solution)) or live.solve(task)
         except (OSError, ValueError, LookupError, TierdError):

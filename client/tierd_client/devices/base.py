@@ -89,5 +89,8 @@ class Device(Protocol):
     def reclaim(self) -> None:
         """Give back memory that holds nothing, or only a copy of a file."""
 
+    def release_cache(self) -> None:
+        """Give back all that the allocator keeps for later, even if that stops the device."""
+
     def set_frugal(self, frugal: bool) -> None:
         """Whether freed memory must be fit for any other use at once, even if that costs time."""

@@ -114,5 +114,8 @@ class CpuDevice:
         self._heap.trim()
         pages.trim_files()
 
+    def release_cache(self) -> None:
+        self.reclaim()
+
     def set_frugal(self, frugal: bool) -> None:
         (self._heap.tighten if frugal else self._heap.relax)()

@@ -12,18 +12,20 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from tierd import libc
+from tierd.drive.extents import Extent
 from tierd.libc import PAGE_BYTES
 from tierd.sizes import MIB
 
 _PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _TRIM_BYTES = 8 * MIB
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _descriptors: dict[str, int] = {}
 _windows: "set[weakref.ref[Window]]" = set()
 _trim_lock = threading.Lock()
@@ -77,14 +79,19 @@ class Window:
 
 
 class SharedWindow(Window):
-    """A mapping of an extent. What is written to it reaches the extent."""
+    """A mapping of extents, one after the other. What is written to it reaches them."""
 
-    def __init__(self, fd: int, offset: int, nbytes: int, keep: object) -> None:
-        protection = mmap.PROT_READ | mmap.PROT_WRITE
-        super().__init__(libc.mmap(0, nbytes, protection, mmap.MAP_SHARED, fd, offset), nbytes)
-        self._fd, self._offset, self._keep, self._trims = fd, offset, keep, _trims
+    def __init__(self, extents: Sequence[Extent]) -> None:
+        nbytes, first = sum(extent.nbytes for extent in extents), extents[0]
+        # The first mapping is long enough for all, and so keeps the addresses of the rest.
+        super().__init__(
+            libc.mmap(0, nbytes, _READ_WRITE, mmap.MAP_SHARED, first.file.fd, first.offset), nbytes
+        )
+        self._extents, self._trims = extents, _trims
         # Not at exit: other exit handlers may still read the tensors.
         weakref.finalize(self, libc.munmap, self.address, nbytes).atexit = False
+        if len(extents) > 1:
+            self._map(mmap.MAP_SHARED)
         self._register()
 
     def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
@@ -108,10 +115,15 @@ class SharedWindow(Window):
         """For a job that closes: from now on this is ordinary memory, which a fork does not share."""
         with _trim_lock:
             _windows.discard(weakref.ref(self))
-            protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | libc.MAP_FIXED
+            self._map(mmap.MAP_PRIVATE | libc.MAP_NORESERVE)
+
+    def _map(self, flags: int) -> None:
+        address = self.address
+        for extent in self._extents:
             libc.mmap(
-                self.address, self.nbytes, protection, flags | libc.MAP_NORESERVE, self._fd, self._offset
+                address, extent.nbytes, _READ_WRITE, flags | libc.MAP_FIXED, extent.file.fd, extent.offset
             )
+            address += extent.nbytes
 
     def seal(self) -> None:
         """Let go of the file, in a forked child. The addresses stay taken."""

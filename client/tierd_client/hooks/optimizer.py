@@ -20,6 +20,7 @@ from tierd_client.hooks.state import ModelState, Tracked, size_of
 from tierd_client.hooks.stepping import Group, Stepper
 from tierd_client.runtime import Runtime
 from tierd_client.scopes import Scope
+from tierd_client.steps.recording import DIVISIBLE
 from tierd_client.units import Kind, Unit
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -144,7 +145,7 @@ class OptimizerHooks:
 
     def _hold_all(self, scope: Scope, new_bytes: int, *, checked: bool) -> None:
         runtime = self._runtime
-        key = runtime.pacer.key_for(("update", self._number))
+        key = runtime.pacer.key_for(("update" if checked else DIVISIBLE, self._number))
         if checked:  # Before anything is fetched or changed.
             runtime.scopes.enter(scope)
             try:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tierd.errors import DriveError
 from tierd.sizes import MIB
 from tierd_client import private, ranges
 from tierd_client.hooks import stepping
@@ -95,8 +96,11 @@ class PieceWise:
         with runtime.shield, private.unguarded():
             member = runtime.member(whole)
             if member is not None and ranges.is_reachable(member):
-                ranges.write(runtime, member, self._start(whole, piece), values.contiguous())
-                return
+                try:
+                    ranges.write(runtime, member, self._start(whole, piece), values.contiguous())
+                    return
+                except DriveError:  # The piece is nowhere else, so the rest comes to it.
+                    runtime.residency.want(member.unit)
             if member:
                 runtime.residency.turn_back(member.unit)
             whole.detach().view(-1)[piece].copy_(values)

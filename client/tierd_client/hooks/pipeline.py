@@ -101,6 +101,9 @@ class Pipeline:
         room = self._room_bytes + budget.limit_bytes - budget.ceiling_bytes
         if not self._runtime.device.is_host:  # A GPU cannot go over its limit, and would fail halfway.
             needed += temporaries
+        if needed > room and budget.ask_for(budget.limit_bytes + needed - room):
+            self._room_bytes = budget.controlled_bytes()
+            return self._needs_pieces(group, parameter)
         if needed > room:
             raise LimitError(
                 f"{type(self._optimizer).__name__} cannot update {self._state.track(parameter, '').name} in "

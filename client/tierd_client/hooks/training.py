@@ -1,6 +1,7 @@
 """All of a job's hooks, and the rule for where one step ends."""
 
 import functools
+import threading
 from collections.abc import Hashable
 from contextlib import ExitStack
 
@@ -81,6 +82,7 @@ class Training:
                 self._optimizers.append(hooks)
                 sizes = [len(group["params"]) for group in optimizer.param_groups]
                 runtime.pacer.repertoire.describe(type(optimizer).__name__, sizes)
+            runtime.share.claim()
             runtime.budget.make_room(0)
             runtime.budget.require(0, "The job")
             runtime.device.reclaim()
@@ -95,6 +97,9 @@ class Training:
         return any(hooks.consume(tracked, parameter) for hooks in self._optimizers)
 
     def _before_pass(self, site: int) -> None:
+        runtime = self._runtime
+        runtime.loop_thread = threading.current_thread()
+        runtime.share.claim()
         for hooks in self._optimizers:
             hooks.ledger.before_pass()
         trained = self._activations.loaded_any or self._gradients.produced_any
@@ -102,6 +107,8 @@ class Training:
             self._end_step(counts=True)
         elif site in self._called and not trained and not self._activations.saved_any:
             self._end_step(counts=not self._optimizers)
+        if not runtime.pacer.is_open:
+            runtime.share.between_steps()
         self._called.add(site)
         self._note((site, torch.is_grad_enabled()))
 

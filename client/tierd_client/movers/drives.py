@@ -1,45 +1,105 @@
-"""A job's drives: which of them takes the next copy, and which have failed."""
+"""A job's drives: which of them take the next copy, and which have failed."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 
+from tierd.connection import RefusedError
+from tierd.drive import stripes
 from tierd.drive.extents import Extent
 from tierd.drive.file import DriveFile
+from tierd.drive.stripes import Stripes
 from tierd.errors import DriveError
+from tierd.plan import trace
 from tierd_client.link import Link
 from tierd_client.movers.leases import DriveLease
 
 log = logging.getLogger("tierd")
+MOST_ERRORS = 3
+"""In one step, on a drive that is the job's last."""
 
 
 class Drives:
     def __init__(self, link: Link) -> None:
-        self.leases = [DriveLease(link, drive, f"nvme:{index}") for index, drive in enumerate(link.drives)]
-        self.trouble = None if self.leases else "this job has no drive"
+        self.leases: list[DriveLease] = []
+        self.trouble: str | None = None
         """Why the last tensor that was to go to a drive could not."""
+        for drive in link.drives:
+            try:
+                if drive.failure:
+                    raise RefusedError(f"The drive {drive.path} is out of use: {drive.failure}.")
+                self.leases.append(DriveLease(link, drive))
+            except RefusedError as error:
+                log.warning("tierd: %s The job goes on without it.", error)
+        if not self.leases:
+            self.trouble = "this job has no drive" + (" that works" if link.drives else "")
 
     def usable(self) -> list[DriveLease]:
-        return [lease for lease in self.leases if lease.failure is None]
+        """One that has failed is tried again only while there is no other, and not for long."""
+        alive = [lease for lease in self.leases if not lease.terms.failure and lease.errors < MOST_ERRORS]
+        return [lease for lease in alive if not lease.error] or alive
 
-    def allocate(self, nbytes: int, tier: str | None) -> Extent:
-        """On the drive that `tier` names. Failing that, each takes writes in proportion to its speed."""
+    def are_usable(self, place: Extent | Stripes) -> bool:
+        files = [lease.space.file for lease in self.usable()]
+        return all(extent.file in files for extent in place.extents)
 
-        def rank(lease: DriveLease) -> tuple[bool, float]:
-            return lease.tier != tier, lease.space.used_bytes / lease.drive.write_bytes_per_second
+    def room_bytes(self, wanted_bytes: int) -> int:
+        return sum(lease.room_bytes(wanted_bytes) for lease in self.usable())
 
-        for lease in sorted(self.usable(), key=rank):
+    def allocate(self, nbytes: int) -> Extent | Stripes:
+        """Each chunk goes to the drive that will finish it first, of those with writes left for the day."""
+        usable = self.usable()
+        unspent = [lease for lease in usable if not lease.terms.is_spent]
+        for leases in (unspent, usable) if 0 < len(unspent) < len(usable) else (usable,):
+            if len(usable) > 1 and (found := self._dealt(nbytes, leases)):
+                return found
+        for lease in usable:  # This waits for the daemon, which may have more by now.
             try:
                 return lease.allocate(nbytes)
             except DriveError as error:
                 self.trouble = str(error)
+        if not usable and (failed := [lease for lease in self.leases if lease.terms.failure]):
+            self.trouble = f"{failed[0].space.file.name} is out of use: {failed[0].terms.failure}"
         raise DriveError(self.trouble)
 
-    def fail(self, file: DriveFile, error: DriveError) -> None:
+    def _dealt(self, nbytes: int, leases: Sequence[DriveLease]) -> Extent | Stripes | None:
+        queues = [lease.queue(nbytes) for lease in leases]
+        while dealt := stripes.deal(nbytes, queues):
+            extents = []
+            for index, part_bytes in enumerate(dealt):
+                try:
+                    extents += [leases[index].allocate(part_bytes)] if part_bytes else []
+                except DriveError as error:
+                    self.trouble = str(error)
+                    queues[index] = replace(queues[index], room_bytes=part_bytes // 2)
+                    break
+            else:
+                return extents[0] if len(extents) == 1 else Stripes(extents)
+        return None
+
+    def fail(self, file: DriveFile | None, error: DriveError) -> None:
         """Write no more to the drive of `file`. What it holds can still be read."""
-        self.trouble = str(error)
-        for lease in self.usable():
+        for lease in self.leases:
             if lease.space.file is file:
-                lease.failure = str(error)
-                log.warning("tierd: %s. Nothing was lost, and this job writes no more to that drive.", error)
+                if not lease.error:
+                    log.warning("tierd: %s. This job now avoids that drive.", error)
+                self.trouble = lease.error = str(error)
+                lease.errors += 1
+
+    def forgive(self) -> None:
+        """A step has ended."""
+        for lease in self.leases:
+            lease.errors *= lease.errors >= MOST_ERRORS
+
+    def link(self, bounds: Sequence[float]) -> trace.Link | None:
+        """All as one, since a copy is spread over them by their speeds of writing."""
+        if not (usable := self.usable()):
+            return None
+        speeds = [lease.speeds(bounds) for lease in usable]
+        write = sum(write for _, write in speeds)
+        read = write * min(read / write for read, write in speeds)
+        capacity_bytes = sum(lease.expected_bytes for lease in usable)
+        return trace.Link("nvme:0", read, write, shared=True, capacity_bytes=capacity_bytes)
 
     def disk_bytes(self) -> int:
         """The size of the disks under the drives, by which their endurance is rated."""

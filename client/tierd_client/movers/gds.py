@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from tierd.drive import chunks
 from tierd.drive.chunks import IN_PLACE_BYTES, Chunk, Span
-from tierd.drive.engine import Action, Carrier
 from tierd.drive.file import BLOCK_BYTES, DriveFile
+from tierd.drive.transfer import Action, Carrier
 from tierd.errors import DriveError
 from tierd.gpu.gds import GdsFile
 from tierd.sizes import MIB
@@ -33,18 +33,18 @@ class GpuCarrier(Carrier):
         return file in self._opened and file not in self.staged_reasons
 
     def cut(self, spans: Sequence[Span]) -> Iterator[Chunk]:
-        direct = all(self.is_direct(span.file) for span in spans)
+        direct = all(self.is_direct(chunks.file_of(part)) for span in spans for part in chunks.route([span]))
         return chunks.cut(spans, _CHUNK_BYTES if direct else chunks.CHUNK_BYTES)
 
     def move(self, action: Action, chunk: Chunk, staging: int) -> int:
         """Whole blocks of a large span go directly. Its tail is staged, as small spans are."""
-        span, written = chunk[0], 0
-        if self.is_direct(span.file) and span.nbytes >= IN_PLACE_BYTES and not span.offset % BLOCK_BYTES:
-            body, file = span.nbytes - span.nbytes % BLOCK_BYTES, self._opened[span.file]
+        span, target, written = chunk[0], chunks.file_of(chunk), 0
+        if self.is_direct(target) and span.nbytes >= IN_PLACE_BYTES and not span.offset % BLOCK_BYTES:
+            body, file = span.nbytes - span.nbytes % BLOCK_BYTES, self._opened[target]
             try:
                 (file.read if action is Action.READ else file.write)(span.address, body, span.offset)
             except DriveError as error:  # If the drive itself is at fault, staging will say how.
-                self.staged_reasons[span.file] = str(error)
+                self.staged_reasons[target] = str(error)
             else:
                 written = 0 if action is Action.READ else body
                 chunk = [Span(span.file, span.offset + body, span.address + body, span.nbytes - body)]

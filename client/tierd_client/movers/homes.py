@@ -4,18 +4,24 @@ from dataclasses import dataclass
 
 from tierd.drive.extents import Extent
 from tierd.drive.file import DriveFile
+from tierd.drive.stripes import Stripes
 from tierd_client.devices import pages
 
 HOST, NVME = "host", "nvme"
-"""The lower tiers. A plan may also name one drive, as `nvme:K`."""
+"""The lower tiers. A plan has all the drives as one link, `nvme:0`."""
 
 
 @dataclass(eq=False)
 class Home:
-    """Where the copies of `count` storages lie together: an extent, or part of a source."""
+    """Where the copies of `count` storages lie together: an extent, stripes, or part of a source."""
 
-    file: DriveFile
-    extent: Extent | None
+    file: DriveFile | Stripes
+    extent: Extent | Stripes | None
     count: int = 1
     tier: str = NVME
     window: pages.SharedWindow | pages.PrivateWindow | None = None
+
+    def is_in_host_above(self, offset: int) -> bool:
+        return (
+            self.tier == HOST and self.extent is not None and self.extent.offset + self.extent.nbytes > offset
+        )

@@ -3,18 +3,17 @@
 import ctypes
 from collections import deque
 
-from tierd import protocol
 from tierd.drive import chunks
-from tierd.drive.engine import Action
 from tierd.drive.extents import Extent
 from tierd.drive.meter import Gauge
+from tierd.drive.transfer import Action
 from tierd.errors import DriveError
 from tierd.plan.slots import Slot
 from tierd.sizes import MIB, format_size
 from tierd_client.devices.base import Direction, Event
 from tierd_client.devices.cuda import CudaDevice
 from tierd_client.link import Link
-from tierd_client.movers.leases import Lease
+from tierd_client.movers.leases import HostLease
 from tierd_client.movers.passage import Passage
 from tierd_client.movers.pinned import PinnedMapping
 
@@ -24,7 +23,7 @@ _TIMED_BYTES = MIB
 
 class HostTier:
     def __init__(self, device: CudaDevice, link: Link, capacity_bytes: int) -> None:
-        self.lease = Lease(link, protocol.HOST, "host memory", capacity_bytes)
+        self.lease = HostLease(link, capacity_bytes)
         space = self.lease.space
         self.mapping = PinnedMapping(device, capacity_bytes, space.file.fd)
         space.after_reserving, space.before_releasing = self.mapping.add, self._unpin
@@ -106,12 +105,16 @@ class HostTier:
                 self.gauges[direction].seconds += end.seconds_since(start)
                 del self._timed[direction]
 
-    def close(self) -> None:
+    def drain(self) -> None:
+        """Return when no copy keeps an extent."""
         for passages in self._in_flight.values():
             while passages:
                 copied = passages.pop().copied
                 assert copied is not None
                 copied.synchronize()
+
+    def close(self) -> None:
+        self.drain()
         self.mapping.close()
         self.lease.space.close()
 

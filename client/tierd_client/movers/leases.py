@@ -3,12 +3,15 @@
 import contextlib
 import os
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 from tierd import protocol
 from tierd.drive.extents import Extent, Space
 from tierd.drive.file import BLOCK_BYTES, DriveFile
-from tierd.plan import trace
+from tierd.drive.meter import Gauge
+from tierd.drive.stripes import Queue
 from tierd.sizes import GIB, round_up
 from tierd.status import DriveStatus
 from tierd_client.link import Answer, Link, reply_of
@@ -17,27 +20,34 @@ _PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 2.0
 
 
-class Lease:
-    def __init__(self, link: Link, place: str, name: str, capacity_bytes: int) -> None:
-        self._link, self._place, self._capacity_bytes = link, place, capacity_bytes
+class Lease(ABC):
+    def __init__(self, link: Link, place: str, name: str) -> None:
+        self._link, self._place = link, place
+        self.others_bytes = 0
+        """What other processes held of the place when the daemon last answered."""
         self._asked_bytes = self._ahead_of(0)
         lease, fd = link.ask(protocol.LeaseRequest(place, self._asked_bytes, True), protocol.Lease)
         assert fd is not None
         self.space = Space(DriveFile(fd, name), 0)
         self._pending: Future[Answer[protocol.Lease]] | None = None
-        self._is_rationed, self._retry_at = False, 0.0
+        self.is_rationed, self._retry_at = False, 0.0
         self._take(lease.nbytes)
+
+    @property
+    @abstractmethod
+    def capacity_bytes(self) -> int:
+        """By the job's present terms."""
 
     @property
     def expected_bytes(self) -> int:
         """The most that the daemon is likely to grant. Other jobs hold the rest."""
-        return self.space.granted_bytes if self._is_rationed else self._capacity_bytes
+        return min(self.capacity_bytes, self.space.granted_bytes) if self.is_rationed else self.capacity_bytes
 
     def may_have(self, nbytes: int, floor: int = 0) -> bool:
         """Whether `allocate` is worth trying. It never waits for the daemon."""
         self._take_grant(wait=False)
         end = self.space.end_of_next(nbytes, floor)
-        if self.expected_bytes < end <= self._capacity_bytes and time.monotonic() > self._retry_at:
+        if self.expected_bytes < end <= self.capacity_bytes and time.monotonic() > self._retry_at:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._ask(self._ahead_of(end))
         return end <= self.expected_bytes
@@ -54,22 +64,27 @@ class Lease:
     def release_idle(self, *, at_once: bool) -> None:
         self.space.release_idle(at_once=at_once)
         enough = self._ahead_of(self.space.reserved_end)
-        if self._ahead_of(enough) < self.space.granted_bytes:
+        enough = max(enough, self.space.reserved_end)
+        if max(enough, self._ahead_of(enough)) < self.space.granted_bytes:
             self.space.granted_bytes = enough
             self._ask(enough)
 
     def claim(self) -> protocol.LeaseRequest:
         """What the next daemon must be told, should this one end."""
-        return protocol.LeaseRequest(self._place, self.space.granted_bytes)
+        space = self.space
+        return protocol.LeaseRequest(
+            self._place, space.granted_bytes, False, space.reserved_bytes, is_held=True
+        )
 
     def _ahead_of(self, nbytes: int) -> int:
         """It grows with use, so that idle jobs hold little of the tier."""
-        ahead = max(nbytes // 4, min(GIB, self._capacity_bytes // 64))
-        return min(self._capacity_bytes, round_up(nbytes + ahead, BLOCK_BYTES))
+        ahead = max(nbytes // 4, min(GIB, self.capacity_bytes // 64))
+        return min(self.capacity_bytes, round_up(nbytes + ahead, BLOCK_BYTES))
 
     def _ask(self, nbytes: int) -> None:
-        self._asked_bytes = nbytes
-        self._pending = self._link.send(protocol.LeaseRequest(self._place, nbytes), protocol.Lease)
+        self._asked_bytes = max(nbytes, self.space.reserved_end)
+        request = protocol.LeaseRequest(self._place, self._asked_bytes, False, self.space.reserved_bytes)
+        self._pending = self._link.send(request, protocol.Lease)
 
     def _take_grant(self, *, wait: bool) -> None:
         if self._pending and (wait or self._pending.done()):
@@ -77,26 +92,68 @@ class Lease:
             granted = self._asked_bytes  # With no daemon to answer, the job trains on within the capacity.
             with contextlib.suppress(TimeoutError):
                 if lease := reply_of(pending, _PATIENCE_SECONDS):
-                    granted = lease.nbytes
+                    granted, self.others_bytes = lease.nbytes, lease.others_bytes
             self._take(granted)
 
     def _take(self, granted_bytes: int) -> None:
-        self._is_rationed = granted_bytes < self._asked_bytes
+        self.is_rationed = granted_bytes < self._asked_bytes
         self._retry_at = time.monotonic() + _RETRY_SECONDS
         self.space.granted_bytes = max(granted_bytes - granted_bytes % BLOCK_BYTES, self.space.reserved_end)
 
 
+class HostLease(Lease):
+    def __init__(self, link: Link, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        super().__init__(link, protocol.HOST, "host memory")
+
+    @property
+    def capacity_bytes(self) -> int:
+        share = self._link.terms.job.host_limit_bytes
+        return min(self.most_bytes, share - share % BLOCK_BYTES)
+
+
 class DriveLease(Lease):
-    def __init__(self, link: Link, drive: DriveStatus, tier: str) -> None:
-        super().__init__(link, drive.path, f"the drive {drive.path}", drive.capacity_bytes)
-        self.drive, self.tier = drive, tier
-        self.failure: str | None = None
+    def __init__(self, link: Link, drive: DriveStatus) -> None:
+        self.drive = drive
+        self._terms = protocol.DriveTerms(drive.path, drive.capacity_bytes, None, False, 0)
+        super().__init__(link, drive.path, f"the drive {drive.path}")
+        self.error: str | None = None
+        self.errors = 0
+        """Since the last step that ended."""
         disk = os.fstatvfs(self.space.file.fd)
         self.disk_bytes = disk.f_blocks * disk.f_frsize
 
-    def link(self, *bounds: float) -> trace.Link:
-        """`bounds` are the speeds of other links on the way."""
+    @property
+    def terms(self) -> protocol.DriveTerms:
+        """A daemon that the job has rejoined may not have this drive."""
+        self._terms = next(
+            (terms for terms in self._link.terms.drives if terms.path == self._place), self._terms
+        )
+        return self._terms
+
+    @property
+    def capacity_bytes(self) -> int:
+        return self.terms.capacity_bytes
+
+    def queue(self, nbytes: int) -> Queue:
+        """As a write of `nbytes` finds it."""
         meter, drive = self.space.file.meter, self.drive
-        read = meter.reads.bytes_per_second or min([drive.read_bytes_per_second, *bounds])
-        write = meter.writes.bytes_per_second or min([drive.write_bytes_per_second, *bounds])
-        return trace.Link(self.tier, read, write, shared=True, capacity_bytes=self.expected_bytes)
+        read = meter.reads.speed_now(drive.read_bytes_per_second)
+        write = meter.writes.speed_now(drive.write_bytes_per_second)
+        backlog_seconds = meter.reads.queued_bytes / read + meter.writes.queued_bytes / write
+        return Queue(backlog_seconds, write, self.room_bytes(nbytes))
+
+    def room_bytes(self, wanted_bytes: int) -> int:
+        return wanted_bytes if self.may_have(wanted_bytes) else self.space.largest_hole(self.expected_bytes)
+
+    def speeds(self, bounds: Sequence[float]) -> tuple[float, float]:
+        """For reads and for writes. `bounds` are the speeds of other links on the way."""
+        meter, drive, share = self.space.file.meter, self.drive, self._link.terms.job.bandwidth_share
+
+        def speed(gauge: Gauge, idle_speed: float) -> float:
+            found = gauge.bytes_per_second or min([idle_speed, *bounds])
+            return min(found, share * idle_speed) if share < 1 else found
+
+        return speed(meter.reads, drive.read_bytes_per_second), speed(
+            meter.writes, drive.write_bytes_per_second
+        )

@@ -2,23 +2,27 @@
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tierd import protocol
 from tierd.drive import chunks, engine
-from tierd.drive.engine import Action, Engine, Transfer
+from tierd.drive.engine import Engine
+from tierd.drive.extents import Extent
 from tierd.drive.file import BLOCK_BYTES
+from tierd.drive.stripes import Stripes
+from tierd.drive.transfer import Action, Transfer
 from tierd.errors import DriveError
 from tierd.plan import trace
 from tierd.plan.slots import Slot
 from tierd.sizes import format_size
+from tierd.status import IoPath
 from tierd_client.devices import pages
 from tierd_client.devices.base import Device, Direction, Event
 from tierd_client.devices.cuda import CudaDevice
 from tierd_client.link import Link
 from tierd_client.movers import staged
-from tierd_client.movers.drives import Drives
+from tierd_client.movers.drives import MOST_ERRORS, Drives
 from tierd_client.movers.gds import GpuCarrier
 from tierd_client.movers.homes import HOST, NVME, Home
 from tierd_client.movers.host import HostTier
@@ -35,8 +39,8 @@ _STEPS_PINNED = 16
 
 class Mover:
     def __init__(self, device: Device, link: Link, host_bytes: int) -> None:
-        self.engine = Engine(engine.THREADS if device.is_host else staged.THREADS)
         self.drives, self.sources = Drives(link), Sources()
+        self.engine = Engine(engine.THREADS if device.is_host else staged.THREADS, len(self.drives.leases))
         self.host: HostTier | None = None
         self._device = device
         self._gpu: GpuCarrier | None = None
@@ -51,7 +55,7 @@ class Mover:
                 raise
 
     def _open_gpu(self, device: CudaDevice, link: Link, host_bytes: int) -> None:
-        self._gpu = GpuCarrier(staged.Staged(device))
+        self._gpu = GpuCarrier(staged.Staged(device, len(self.drives.leases)))
         self.host = HostTier(device, link, host_bytes) if host_bytes else None
         probe = Probe(device, self.engine, self._gpu)
         known = {
@@ -65,6 +69,7 @@ class Mover:
                 probe.choose_path(lease)
             except DriveError as error:
                 self.drives.fail(lease.space.file, error)
+                lease.errors = MOST_ERRORS  # No path to it has been shown to work.
 
     # Places
 
@@ -76,7 +81,8 @@ class Mover:
         What has a slot takes no other's while a drive has room, or a new layout would never settle.
         """
         offsets, nbytes = chunks.lay_out([(self._alignment(address), n) for address, n in regions])
-        attempts = [(NVME, partial(self.drives.allocate, nbytes, tier))]
+        attempts: list[tuple[str, Callable[[], Extent | Stripes]]]
+        attempts = [(NVME, partial(self.drives.allocate, nbytes))]
         if self.host:
             in_order = HOST, partial(self.host.allocate, nbytes, slot)
             anywhere = HOST, partial(self.host.allocate, nbytes, anywhere=True)
@@ -101,27 +107,32 @@ class Mover:
         """Whether `regions` can be written to where they lay before, with no more copying than elsewhere."""
         if home.tier == HOST:
             return True
-        return any(lease.space.file is home.file for lease in self.drives.usable()) and not any(
+        if home.extent is None or not self.drives.are_usable(home.extent):
+            return False
+        if len(self.drives.usable()) > 1 and self.drives.room_bytes(home.extent.nbytes) >= home.extent.nbytes:
+            return False  # The drives are chosen anew for each write.
+        return not any(
             nbytes >= chunks.IN_PLACE_BYTES and (self._alignment(address) - offset) % BLOCK_BYTES
             for offset, (address, nbytes) in zip(offsets, regions, strict=True)
         )
 
     def should_rehouse(self, home: Home, tier: str | None, slot: Slot | None) -> bool:
-        """Whether `home` is not in `tier` and `slot`, and could be, or is in another's slot."""
-        if self.host is None or tier is None or home.extent is None:
+        """Whether `home` could be in `tier` and `slot`, or is in another's slot or on a failed drive."""
+        if (extent := home.extent) is None:
             return False
-        if tier != HOST:
-            return home.tier == HOST and any(d.may_have(home.extent.nbytes) for d in self.drives.usable())
         if home.tier == HOST:
-            return slot is not None and self.host.should_move(home.extent, slot)
-        return self.host.has_room(home.extent.nbytes, slot)
+            assert self.host and isinstance(extent, Extent)
+            if tier == HOST:
+                return slot is not None and self.host.should_move(extent, slot)
+            return tier is not None and self.drives.room_bytes(extent.nbytes) >= extent.nbytes
+        if self.host and tier == HOST and self.host.has_room(extent.nbytes, slot):
+            return True
+        return not self.drives.are_usable(extent) and self.drives.room_bytes(extent.nbytes) >= extent.nbytes
 
     def window(self, home: Home) -> pages.SharedWindow:
         assert home.extent is not None
         if not isinstance(home.window, pages.SharedWindow):
-            home.window = pages.SharedWindow(
-                home.file.fd, home.extent.offset, home.extent.nbytes, home.extent
-            )
+            home.window = pages.SharedWindow(home.extent.extents)
             self._windows.add(home.window)
         return home.window
 
@@ -166,6 +177,10 @@ class Mover:
         if passage.copied and not passage.copied.is_reached():
             self._device.wait(passage.copied)
 
+    def note_failure(self, passage: Passage) -> None:
+        if passage.transfer and passage.transfer.error:
+            self.drives.fail(passage.transfer.failed_file, passage.transfer.error)
+
     # What the daemon and the user are told
 
     @property
@@ -186,17 +201,17 @@ class Mover:
     def use(self, lease: DriveLease) -> protocol.DriveUse:
         """Safe on any thread."""
         file, gpu = lease.space.file, self._gpu
-        totals = lease.drive.path, lease.space.used_bytes, file.written_bytes
+        path: tuple[IoPath, str | None] = "direct", None
         if file.buffered_reason:
-            return protocol.DriveUse(*totals, "buffered", file.buffered_reason)
-        if gpu is None:
-            return protocol.DriveUse(*totals, "direct")
-        return protocol.DriveUse(
-            *totals, "gds" if gpu.is_direct(file) else "staged", gpu.staged_reasons.get(file)
-        )
+            path = "buffered", file.buffered_reason
+        elif gpu:
+            path = "gds" if gpu.is_direct(file) else "staged", gpu.staged_reasons.get(file)
+        totals = lease.space.used_bytes, file.written_bytes
+        return protocol.DriveUse(lease.drive.path, *totals, *path, lease.space.reserved_bytes, lease.error)
 
     def settle_speeds(self) -> None:
         """Called once a step."""
+        self.drives.forgive()
         for lease in self.drives.leases:
             lease.space.file.meter.settle()
         for direction, gauge in self.host.gauges.items() if self.host else ():
@@ -205,7 +220,7 @@ class Mover:
 
     def links(self) -> tuple[trace.Link, ...]:
         """With the speeds that they have had under load, once enough has moved."""
-        links = [lease.link(*self._pcie.values()) for lease in self.drives.usable()]
+        links = list(filter(None, [self.drives.link(list(self._pcie.values()))]))
         if self.host:
             speeds = self._pcie[Direction.IN], self._pcie[Direction.OUT]
             links.insert(0, trace.Link(HOST, *speeds, capacity_bytes=self.host.lease.expected_bytes))

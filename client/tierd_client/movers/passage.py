@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tierd.drive.chunks import Span
-from tierd.drive.engine import Action, Transfer
+from tierd.drive.transfer import Action, Transfer
 from tierd.errors import DriveError
 from tierd_client.devices.base import Event
 from tierd_client.movers.homes import Home

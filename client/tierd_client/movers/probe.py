@@ -5,8 +5,9 @@ import time
 
 from tierd.drive import chunks
 from tierd.drive.chunks import Span
-from tierd.drive.engine import Action, Carrier, Engine, Transfer
+from tierd.drive.engine import Engine
 from tierd.drive.meter import Meter
+from tierd.drive.transfer import Action, Carrier, Transfer
 from tierd.errors import DriveError
 from tierd.sizes import MIB, format_size
 from tierd_client import private

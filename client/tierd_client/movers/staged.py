@@ -7,20 +7,21 @@ from dataclasses import replace
 
 from tierd.drive import chunks
 from tierd.drive.chunks import CHUNK_BYTES, STAGING_BYTES, Chunk, Span
-from tierd.drive.engine import Action, Carrier
 from tierd.drive.file import BLOCK_BYTES
+from tierd.drive.transfer import Action, Carrier
 from tierd_client.devices.base import Direction, Range
 from tierd_client.devices.cuda import CudaDevice
 from tierd_client.movers.pinned import PinnedMapping
 
 THREADS = 8
+"""For each drive."""
 
 
 class Staged(Carrier):
     """Spans' addresses are the GPU's."""
 
-    def __init__(self, device: CudaDevice) -> None:
-        self.nbytes = THREADS * STAGING_BYTES
+    def __init__(self, device: CudaDevice, drives: int) -> None:
+        self.nbytes = THREADS * max(1, drives) * STAGING_BYTES
         self.mapping = PinnedMapping(device, self.nbytes)
         self.mapping.add(0, self.nbytes)
         # Streams of its own: a chunk must not queue behind the host tier's copies, which wait for compute.

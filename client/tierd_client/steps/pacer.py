@@ -46,6 +46,8 @@ class Pacer:
         self.steps = Stopwatch()
         self.on_watched: Callable[[], None] = lambda: None
         self.on_planned: Callable[[Plan], None] = lambda plan: None
+        self.before_fetching: Callable[[], None] = lambda: None
+        """Called while the job holds no share."""
         self._parts = device, roster, residency, budget
         self._device, self._roster, self._residency, self._budget = self._parts
         self._mover = mover
@@ -72,7 +74,11 @@ class Pacer:
 
         If they do not fit, the error names `who`; without `who`, the limit gives way.
         """
+        if not self._budget.is_granted:
+            self.before_fetching()
         follower, recorder, clock = self.follower, self.recorder, self._clock
+        if self._off_plan and not self.watched:
+            self._watch(True)
         self._device.note_stream()
         if recorder and clock:
             recorder.close_op()
@@ -169,6 +175,10 @@ class Pacer:
             if clock:
                 clock.charge(before)
 
+    def leave_plan(self) -> None:
+        """The rest of the step, if one is open, is not as planned."""
+        self._off_plan = self.is_open
+
     def wrote(self, unit: Unit) -> None:
         self._roster.touch(unit)
         if self.recorder:
@@ -191,7 +201,7 @@ class Pacer:
         self._watch(not self.repertoire.routine.is_settled)
         self.recorder = self.follower = self._clock = self._roster.on_removed = budget.on_forced = None
         budget.rank = rank_without_plan
-        self.is_open = self._is_first = False
+        self.is_open = self._is_first = self._off_plan = False
         self.steps.add(self._started, ended)
 
     def _review(self, outline: Hashable, ended: Event) -> None:
@@ -216,6 +226,7 @@ class Pacer:
     def take_plan(self) -> None:
         routine = self.repertoire.routine
         if routine.take_plan() and routine.script:
+            self.repertoire.note_scripts()
             self.plan, tiers = routine.script.plan, routine.script.tiers
             copies.free_host_copies(unit for unit in self._roster.units if tiers.get(unit.key) != HOST)
             if not routine.provisional:
@@ -224,6 +235,7 @@ class Pacer:
     def _begin(self, size: int) -> None:
         routine = self.repertoire.begin(self.opening, size)
         self.take_plan()
+        self.repertoire.follow_terms()
         self._residency.collect()
         for member in [m for unit in self._roster.units for m in unit.members if m.is_orphan()]:
             self._residency.forget(member)

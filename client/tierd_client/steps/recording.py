@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from tierd.plan.live import Task
+from tierd.plan.live import MOST_DIVISIBLE, Task
 from tierd.plan.trace import Block, Link, Trace
 from tierd_client.steps.clock import Account
+
+DIVISIBLE = "divisible"
+"""Starts the event of an op that runs whole only because there is room for that."""
 
 
 @dataclass(slots=True)
@@ -30,8 +33,12 @@ class Recording:
     host_bytes: dict[str, int]
     landing_bytes: dict[str, int]
 
-    def task(self, memory_bytes: int, links: tuple[Link, ...]) -> Task:
-        return Task(self.trace, memory_bytes, links, self.host_bytes, self.landing_bytes)
+    def task(self, memory_bytes: int, links: tuple[Link, ...], write_bytes_per_second: float | None) -> Task:
+        divisible = tuple(index for index, op in enumerate(self.ops) if _is_divisible(op.key))[
+            :MOST_DIVISIBLE
+        ]
+        sizes = self.host_bytes, self.landing_bytes
+        return Task(self.trace, memory_bytes, links, *sizes, divisible, write_bytes_per_second)
 
     def labels(self) -> str:
         """All that its task leaves out."""
@@ -66,6 +73,10 @@ class Recording:
         share = sum(replayed.values()) / sum(forward(b, seconds) for b in replayed) if replayed else 1.0
         blocks = (replace(b, seconds=replayed.get(b, share * forward(b, seconds))) for b in self.trace.blocks)
         return replace(self, trace=replace(self.trace, ops=tuple(seconds), blocks=tuple(blocks)))
+
+
+def _is_divisible(key: Hashable) -> bool:
+    return isinstance(key, tuple) and isinstance(key[0], tuple) and key[0][0] == DIVISIBLE
 
 
 def _key(value: Any) -> Hashable:

@@ -13,7 +13,7 @@ import xxhash
 from tierd import protocol
 from tierd.plan.live import Solution
 from tierd.plan.trace import Trace
-from tierd.sizes import MIB
+from tierd.sizes import DAY_SECONDS, MIB
 from tierd_client.budget import Budget
 from tierd_client.link import Link, reply_of
 from tierd_client.movers.mover import Mover
@@ -25,6 +25,7 @@ from tierd_client.steps.tuner import Tuner
 
 _MOST_ROUTINES = 32
 _PLAN_SLACK_BYTES = 8 * MIB
+_CLEARLY_MORE = 1.02
 
 
 class Repertoire:
@@ -33,6 +34,8 @@ class Repertoire:
         """Of the step that is running, or that ran last."""
         self.shown: Trace | None = None
         """Of the routine that uses the most bytes."""
+        self.scripts: tuple[Script, ...] = ()
+        """Of all routines. Safe to read from any thread."""
         self._budget, self._mover, self._link = budget, mover, link
         self._routines: dict[tuple[Hashable, Hashable], Routine] = {}
         self._rhythm = Rhythm()
@@ -86,6 +89,30 @@ class Repertoire:
             recording = script.recording.retimed(totals, 1.0 if routine.tuner.timings == 1 else 0.5)
             self._request(recording, script.solution, provisional=False)
 
+    def follow_terms(self) -> None:
+        """Plan again if the job's shares have changed. Under another limit, the step may run otherwise."""
+        routine, script, memory_bytes = self.routine, self.routine.script, self._memory_bytes()
+        if script is None or routine.is_waiting or not routine.is_settled:
+            return
+        has_grown = memory_bytes > _CLEARLY_MORE * routine.memory_bytes and (
+            script.plan.moves or script.plan.recomputed
+        )
+        if has_grown or memory_bytes < min(routine.memory_bytes, script.plan.peak_bytes):
+            routine.recall(script)
+        elif routine.conditions != self._conditions() and script.plan.moves:
+            self._request(script.recording, script.solution, provisional=False)
+
+    def note_scripts(self) -> None:
+        self.scripts = tuple(routine.script for routine in self._routines.values() if routine.script)
+
+    def _conditions(self) -> Hashable:
+        job = self._link.terms.job
+        return job.host_limit_bytes, job.bandwidth_share, self._write_cap(), len(self._mover.drives.usable())
+
+    def _write_cap(self) -> float | None:
+        daily_bytes = self._link.terms.job.write_limit_bytes_per_day
+        return None if daily_bytes is None else daily_bytes / DAY_SECONDS
+
     def _choose(self, outline: Hashable, new: Routine) -> None:
         key, self._outline = (self._start, outline), outline
         self.routine = self._routines[key] = self._routines.pop(key, new)
@@ -99,8 +126,9 @@ class Repertoire:
         kept = (
             not provisional and self._cached_outlines.setdefault(self._start, self._outline) == self._outline
         )
+        routine.memory_bytes, routine.conditions = self._memory_bytes(), self._conditions()
         request = protocol.PlanRequest(
-            recording.task(self._memory_bytes(), self._mover.links()),
+            recording.task(routine.memory_bytes, self._mover.links(), self._write_cap()),
             present,
             is_shown=self.shown is trace,
             fingerprint=self._fingerprint() if kept else None,
@@ -109,7 +137,9 @@ class Repertoire:
         routine.expect(recording, self._link.send(request, protocol.Planned), provisional)
 
     def _recall(self) -> None:
-        request = protocol.RecallRequest(self._fingerprint(), self._memory_bytes(), self._mover.links())
+        request = protocol.RecallRequest(
+            self._fingerprint(), self._memory_bytes(), self._mover.links(), self._write_cap()
+        )
         future = self._link.send(request, protocol.Recalled)
         try:
             found = reply_of(future, PATIENCE_SECONDS)

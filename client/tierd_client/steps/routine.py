@@ -1,5 +1,6 @@
 """One kind of step that a job repeats, and when it needs a new plan."""
 
+from collections.abc import Hashable
 from concurrent.futures import Future
 
 from tierd import protocol
@@ -19,7 +20,10 @@ class Routine:
         self.provisional = False
         """The script comes from a step that set things up, or from another run. The next step is recorded."""
         self.is_recalled = False
-        """That run's code may have differed, so the script does not vouch for memory."""
+        """That run's code may have differed, or its limit, so the script does not vouch for memory."""
+        self.memory_bytes = 0
+        self.conditions: Hashable = None
+        """These two are what its last plan was asked for under."""
         self.tuner = Tuner()
         self._wants_recording = True
         self._pending: tuple[Recording, Future[Answer[protocol.Planned]], bool] | None = None

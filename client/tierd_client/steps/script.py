@@ -48,6 +48,11 @@ class Script:
         self.gone_before = defaultdict[int, list[Hashable]](list)
         self.tiers = {keys[move.tensor]: move.tier for move in plan.moves}
         """Of the units that move."""
+        sizes = {tensor.id: tensor.bytes for tensor in tensors}
+        traffic = [(m.tier, sizes[m.tensor] * (m.writes + (m.fetch_at is not None))) for m in plan.moves]
+        self.moved_bytes = sum(nbytes for _, nbytes in traffic)
+        self.drive_bytes = sum(nbytes for tier, nbytes in traffic if tier != "host")
+        """Read and written in each step."""
         starts_away = set()
         for move in plan.moves:
             order = Order(NEVER if move.next_use is None else move.next_use, keys[move.tensor])

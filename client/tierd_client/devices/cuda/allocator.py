@@ -20,7 +20,7 @@ class Allocator:
         self._device = device
         self._earlier_peak = self._statistics()["reserved_bytes"]["all"]["peak"]
         self._seen_peak = 0
-        self._starts_above = False
+        self._was_capped = self._starts_above = False
         """The job began over its limit. Its peak counts from when it first comes within it."""
 
     def used_bytes(self) -> int:
@@ -56,8 +56,9 @@ class Allocator:
             _limits.pop(self, None)
         else:
             _limits[self] = limit_bytes
-            self._earlier_peak, self._seen_peak = self._statistics()["reserved_bytes"]["all"]["peak"], 0
-            self._starts_above = True
+            if not self._was_capped:
+                self._earlier_peak, self._seen_peak = self._statistics()["reserved_bytes"]["all"]["peak"], 0
+            self._starts_above = self._was_capped = True
             self.trim()
         total_bytes = torch.cuda.mem_get_info(device)[1]
         fractions = [limit / total_bytes for other, limit in _limits.items() if other._device == device]

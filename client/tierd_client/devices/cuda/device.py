@@ -137,5 +137,8 @@ class CudaDevice:
     def reclaim(self) -> None:
         self._allocator.trim()
 
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
+
     def set_frugal(self, frugal: bool) -> None:
         self._allocator.expand_segments(frugal)

@@ -1,0 +1,294 @@
+"""The job's share of the pool: following the daemon's terms, giving the share up, and getting it back.
+
+Note [Grants]
+The link's thread receives terms at any time, and the job follows them only where that is safe. So it reports
+as *kept* the larger of the limit in force and the last one that it was offered. The daemon grants others only
+what no job keeps.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+from tierd import protocol
+from tierd.connection import ANSWER_SECONDS
+from tierd.sizes import DAY_SECONDS, format_size
+from tierd_client import private
+from tierd_client.runtime import Runtime
+from tierd_client.sharing import needs, parking
+from tierd_client.sharing.waiting import wait_until
+
+log = logging.getLogger("tierd")
+_BRIEF_SECONDS = 2.0
+"""For others to make way, before a job that has to wait is worth parking."""
+
+
+class Share:
+    """Except for `standing`, `overshoot_bytes` and `must_yield`, call it under the shield."""
+
+    def __init__(self, runtime: Runtime, floor_bytes: int) -> None:
+        self._runtime, self._link, self._budget = runtime, runtime.link, runtime.budget
+        self._appetite = needs.Appetite(runtime)
+        self._is_elastic = runtime.options.memory is None
+        self._lock = threading.Lock()
+        self._kept_bytes = 0
+        """The limit in force, or 0. See Note [Grants]."""
+        self._taking_bytes = 0
+        """An offer that is about to be in force."""
+        self._wanted_bytes: int | None = floor_bytes
+        """The floor that it waits for."""
+        self._last_limit_bytes = self._learnt_floor_bytes = 0
+        self._host_bytes = self._link.terms.job.host_limit_bytes
+        self._parkings = 0
+        self._is_parked = False
+        self._waiting_for: str | None = None
+        self._overshoot_bytes = self._earlier_peak_bytes = 0
+        self._writes = time.monotonic(), 0
+        """When the last step began, and the bytes written by then."""
+        self._budget.is_granted = False
+        self._budget.ask_for, runtime.pacer.before_fetching = self._ask_for, self.before_fetching
+
+    # What the daemon is told
+
+    def standing(self) -> protocol.Standing:
+        with self._lock:
+            terms, kept, floor = (
+                self._link.terms,
+                max(self._kept_bytes, self._taking_bytes),
+                self._wanted_bytes,
+            )
+        is_parked = bool(self._parkings) and not kept and floor is None
+        if floor is None:
+            floor = min(self._floor_bytes(), kept or terms.most_bytes)
+        found = self._appetite.needs(min(floor, terms.most_bytes))
+        return protocol.Standing(found, max(kept, terms.limit_bytes), is_parked, self._waiting_for)
+
+    def overshoot_bytes(self) -> int:
+        """A peak that came before the present limit says nothing about that."""
+        device = self._runtime.device
+        with self._lock:
+            if self._kept_bytes and self._budget.is_granted:
+                peak = device.peak_bytes()
+                most = peak if peak > self._earlier_peak_bytes else device.held_bytes()
+                self._overshoot_bytes = max(self._overshoot_bytes, most - self._kept_bytes)
+            return self._overshoot_bytes
+
+    def _floor_bytes(self) -> int:
+        return max(self._appetite.floor_bytes(), self._learnt_floor_bytes) if self._is_elastic else 0
+
+    # Following the terms
+
+    @property
+    def must_yield(self) -> bool:
+        """Whether the job holds something that the daemon wants back."""
+        terms = self._link.terms
+        if not self._kept_bytes:
+            return False
+        return (
+            terms.is_suspended
+            or 0 < terms.limit_bytes < self._kept_bytes
+            or terms.job.host_limit_bytes < self._host_bytes
+        )
+
+    def between_steps(self) -> None:
+        while True:
+            self.settle()
+            self.claim()
+            if self._pace_writes():
+                return
+
+    def settle(self) -> None:
+        """No op may be running."""
+        runtime, terms = self._runtime, self._link.terms
+        if not self._kept_bytes:
+            return
+        if terms.is_suspended:
+            self._park()
+            return
+        if terms.limit_bytes != self._kept_bytes:
+            self._take_offer(self._least_offer_bytes())
+        if terms.job.host_limit_bytes < self._host_bytes:
+            host = runtime.mover.host
+            if host and host.lease.space.reserved_end > terms.job.host_limit_bytes:
+                parking.empty_host(runtime, terms.job.host_limit_bytes)
+            runtime.mover.release_idle(at_once=True)
+        self._host_bytes = terms.job.host_limit_bytes
+
+    def yield_unused(self) -> None:
+        """Safe beside a running op: it lowers the limit only to where the job has always stayed."""
+        runtime, terms = self._runtime, self._link.terms
+        if terms.is_suspended or not self._kept_bytes:
+            return
+        enough = self._budget.limit_for(runtime.device.peak_bytes() + needs.ROOM_BYTES)
+        is_known = runtime.pacer.is_vouched_for or not runtime.pacer.is_open
+        if terms.limit_bytes < self._kept_bytes:
+            self._take_offer(enough if is_known else 2 * enough, evicts=False)
+
+    def _least_offer_bytes(self) -> int:
+        """An offer may be older than the daemon's knowledge of the floor."""
+        return min(self._floor_bytes(), self._kept_bytes)
+
+    def _take_offer(self, least_bytes: int, *, evicts: bool = True) -> bool:
+        with self._lock:
+            terms = self._link.terms
+            if terms.is_suspended or terms.limit_bytes < max(1, min(least_bytes, terms.most_bytes)):
+                return False
+            is_less = terms.limit_bytes < self._kept_bytes
+            self._taking_bytes = terms.limit_bytes
+        self._keep_within(terms.limit_bytes, evicts=evicts and is_less)
+        return True
+
+    def _keep_within(self, limit_bytes: int, *, evicts: bool) -> None:
+        runtime, budget = self._runtime, self._budget
+        self.overshoot_bytes()
+        budget.set_limit(limit_bytes)
+        if evicts:
+            runtime.pacer.leave_plan()
+            budget.make_room(0)
+            runtime.device.reclaim()
+        runtime.device.keep_within(limit_bytes)
+        with self._lock:
+            self._earlier_peak_bytes = runtime.device.peak_bytes() if self._last_limit_bytes else 0
+            self._kept_bytes = self._last_limit_bytes = limit_bytes
+            self._wanted_bytes, self._is_parked, budget.is_granted = None, False, True
+        self._link.report_soon()
+
+    # Giving it up
+
+    @contextlib.contextmanager
+    def parked(self) -> Iterator[None]:
+        """Call it outside the shield."""
+        runtime = self._runtime
+        try:
+            with runtime.shield, private.unguarded():
+                self._parkings += 1
+                self._park()
+                runtime.device.keep_within(None)  # Whatever runs meanwhile is not under the job's limit.
+            for _ in range(2):  # The first report is answered with no offer, and the second keeps none.
+                self._link.flush()
+            yield
+        finally:
+            self._parkings -= 1
+        if runtime.active and not self._parkings:
+            with runtime.shield, private.unguarded():
+                self.claim()
+
+    def _park(self) -> None:
+        parking.park(self._runtime)
+        self._is_parked = True
+        self._give_up(None)
+
+    def _give_up(self, wanted_bytes: int | None) -> None:
+        self.overshoot_bytes()
+        with self._lock:
+            self._kept_bytes = self._taking_bytes = 0
+            self._wanted_bytes, self._budget.is_granted = wanted_bytes, False
+        self._link.report_soon()
+
+    # Getting it
+
+    def join(self, *, briefly: bool) -> None:
+        """Take the first grant. `briefly` is for a job that should park its tensors if it must wait."""
+        terms, asked = self._link.terms, self._runtime.options.memory
+        if asked and asked.nbytes is not None and asked.nbytes > terms.most_bytes:
+            sizes = format_size(asked.nbytes), format_size(terms.most_bytes)
+            log.warning("tierd: memory= is %s, but the daemon allows a job %s. That is its limit.", *sizes)
+        if briefly:
+            least, until = self._wanted_bytes or 0, time.monotonic() + _BRIEF_SECONDS
+            wait_until(
+                self._runtime, lambda: self._take_offer(least) or time.monotonic() > until, times_out=False
+            )
+        else:
+            self._wait_for_grant(self._wanted_bytes or 0)
+
+    def before_fetching(self) -> None:
+        """Inside `parked`, a tensor that is touched comes back as the program's own memory."""
+        if not self._parkings or self._link.terms.is_suspended:
+            self.claim()
+
+    def claim(self) -> None:
+        """Return when the job holds a share."""
+        if self._kept_bytes or self._take_offer(self._floor_bytes()):
+            return
+        if not self._is_parked and not self._last_limit_bytes:
+            self._park()
+        self._wait_for_grant(self._floor_bytes())
+
+    def _wait_for_grant(self, floor_bytes: int) -> None:
+        def is_granted() -> bool:
+            link = self._link
+            is_alone = time.monotonic() - link.heard_at > ANSWER_SECONDS and not link.terms.is_suspended
+            if is_alone and self._last_limit_bytes >= max(1, floor_bytes):  # A job outlives its daemon.
+                self._keep_within(self._last_limit_bytes, evicts=False)
+            return bool(self._kept_bytes) or self._take_offer(floor_bytes)
+
+        self._wanted_bytes = floor_bytes
+        try:
+            wait_until(self._runtime, is_granted)
+        finally:
+            self._wanted_bytes = None
+
+    def _ask_for(self, needed_bytes: int) -> bool:
+        """See `Budget.ask_for`. All that could leave has left."""
+        most_bytes = self._link.terms.most_bytes
+        floor_bytes = min(most_bytes, self._budget.limit_for(needed_bytes + needs.ROOM_BYTES))
+        if not self._is_elastic or needed_bytes > most_bytes or floor_bytes <= self._kept_bytes:
+            return self._wait_for_drive_space(needed_bytes - self._budget.limit_bytes)
+        if not self._take_offer(floor_bytes):
+            self._budget.make_room(self._budget.limit_bytes)
+            parking.release(self._runtime)
+            self._give_up(floor_bytes)
+            self._wait_for_grant(floor_bytes)
+        self._learnt_floor_bytes = floor_bytes
+        return True
+
+    def _wait_for_drive_space(self, nbytes: int) -> bool:
+        budget, residency, drives = self._budget, self._runtime.residency, self._runtime.mover.drives
+        others_bytes = sum(lease.others_bytes for lease in drives.usable() if lease.is_rationed)
+        if not nbytes <= min(others_bytes, budget.movable_bytes()):
+            return False
+        goal_bytes = residency.resident_bytes - nbytes
+
+        def has_left() -> bool:
+            budget.make_room(max(0, budget.free_bytes()) + residency.resident_bytes - goal_bytes)
+            return residency.resident_bytes <= goal_bytes
+
+        held = format_size(others_bytes)
+        with self._telling(f"{format_size(nbytes)} more on the drives, of which other jobs hold {held}"):
+            wait_until(self._runtime, has_left)
+        return True
+
+    def _pace_writes(self) -> bool:
+        """Once the day's writes are spent, steps are spaced out. False if it has waited."""
+        link, (began, before) = self._link, self._writes
+        written = sum(lease.space.file.written_bytes for lease in self._runtime.mover.drives.leases)
+
+        def is_due() -> bool:
+            daily_bytes = link.terms.job.write_limit_bytes_per_day
+            if not (link.terms.must_pace_writes and daily_bytes):
+                return True
+            return time.monotonic() - began >= (written - before) * DAY_SECONDS / daily_bytes
+
+        if not is_due():
+            terms = link.terms
+            with self._telling("its turn to write, since the cap on daily writes is reached"):
+                wait_until(
+                    self._runtime,
+                    lambda: (
+                        is_due() or link.terms.is_suspended or link.terms.limit_bytes != terms.limit_bytes
+                    ),
+                    times_out=False,
+                )
+            return False
+        self._writes = time.monotonic(), written
+        return True
+
+    @contextlib.contextmanager
+    def _telling(self, waiting_for: str) -> Iterator[None]:
+        self._waiting_for = waiting_for
+        try:
+            yield
+        finally:
+            self._waiting_for = None

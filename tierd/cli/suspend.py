@@ -1,0 +1,61 @@
+"""`tierd suspend` and `tierd resume`."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tierd import protocol
+from tierd.cli.running import JobArgument, SocketOption, running_daemon
+from tierd.sizes import format_size
+from tierd.status import JobState, JobStatus
+from tierd.text import printable
+
+_POLL_SECONDS = 0.1
+_RESUME_SECONDS = 3.0
+
+
+def suspend(
+    job: JobArgument,
+    wait: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for it to free its memory.")
+    ] = 30,
+    socket: SocketOption = None,
+) -> None:
+    """Park a job's tensors on the drives and free its memory, until `tierd resume`."""
+    _tell(_control(job, True, socket, "suspending", wait))
+
+
+def resume(job: JobArgument, socket: SocketOption = None) -> None:
+    """Let a suspended job go on."""
+    _tell(_control(job, False, socket, "waiting", _RESUME_SECONDS))
+
+
+def _control(
+    name: str, is_suspended: bool, socket: Path | None, passing: JobState, seconds: float
+) -> JobStatus | None:
+    """The job once it has left the `passing` state, or the time is up. None if it has ended."""
+    with contextlib.closing(running_daemon(socket)) as connection:
+        request = protocol.SuspendRequest(name.encode(errors="replace").decode(), is_suspended)
+        job: JobStatus | None = connection.ask(request, protocol.Controlled)[0].job
+        deadline = time.monotonic() + seconds
+        while job and job.state == passing and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            jobs = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status.jobs
+            job = {other.id: other for other in jobs}.get(job.id)
+        return job
+
+
+def _tell(job: JobStatus | None) -> None:
+    if job is None:
+        print("The job has ended.")
+        return
+    held = f"{format_size(job.device_bytes)} on its device and {format_size(job.host_bytes)} in host memory"
+    news = {
+        "suspended": f"is suspended. It still holds {held}",
+        "suspending": "will be suspended at its next step, or once it is idle",
+        "waiting": f"waits for {job.waiting_for}",
+    }
+    print(printable(f"{job.name} ({job.id}) {news.get(job.state, f'is {job.state}')}."))

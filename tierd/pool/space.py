@@ -1,0 +1,179 @@
+"""Space in the lower tiers: what each job may lease, and the drives' status."""
+
+import os
+import time
+from collections.abc import Hashable, Sequence
+from typing import get_args
+
+from tierd import libc, machine
+from tierd.config import Settings
+from tierd.drive import disks
+from tierd.errors import DriveError
+from tierd.pool import wear
+from tierd.pool.accounts import Account
+from tierd.pool.devices import USABLE_SHARE
+from tierd.pool.division import Division
+from tierd.pool.drives import Drive
+from tierd.pool.shares import Claim
+from tierd.protocol import HOST, DriveTerms, DriveUse, Lease, LeaseRequest
+from tierd.status import DriveStatus, IoPath
+
+
+class Space:
+    """A grant on a drive grows with use and is never taken back, so what a job's steps need stays its own."""
+
+    def __init__(self, settings: Settings, drives: Sequence[Drive], accounts: Sequence[Account]) -> None:
+        self.drives = {str(drive.path): drive for drive in drives}
+        self.host_capacity_bytes = settings.host_memory.of(machine.memory().total_bytes)
+        self._settings, self._accounts, self._host = settings, accounts, Division()
+        self._host_user_bytes = settings.user_caps.host_memory.of(self.host_capacity_bytes)
+        self._capacities: dict[str, int] = {}
+        self._spent: set[str] = set()
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._capacities = {path: self._capacity_bytes(path) for path in self.drives}
+        if (cap := self._settings.daily_write_bytes) is not None:
+            totals = {path: sum(w.nbytes for w in drive.last_day()) for path, drive in self.drives.items()}
+            self._spent = {path for path, nbytes in totals.items() if nbytes >= cap}
+        self._divide_host()
+
+    def grant(self, account: Account, request: LeaseRequest) -> Lease:
+        place, before = request.place, account.leases.get(request.place, 0)
+        if place != HOST and place not in self.drives:
+            raise DriveError(f"{place!r} is not one of this daemon's drives.")
+        account.reserved_bytes[place] = min(request.reserved_bytes, max(before, request.nbytes))
+        room = self._host_room_bytes(account) if place == HOST else self._drive_room_bytes(account, place)
+        account.leases[place] = request.nbytes if request.is_held else min(request.nbytes, max(before, room))
+        others = sum(a.leases.get(place, 0) for a in self._accounts if a.process != account.process)
+        return Lease(account.leases[place], min(others, 1 << 62))
+
+    def open_lease(self, account: Account, place: str) -> int:
+        """A new file for a lease. The caller passes it on and closes it."""
+        try:
+            descriptor = libc.memfd("tierd") if place == HOST else disks.unnamed_file(self.drives[place].path)
+        except OSError as error:
+            if place != HOST:
+                self.drives[place].met_error(f"no file could be made: {error.strerror}")
+            raise DriveError(f"Cannot make a lease on {place}: {error.strerror}.") from None
+        if account.owner.uid != os.geteuid():  # kvikio opens it again. Having no name, it is still private.
+            os.fchmod(descriptor, 0o666)
+        return descriptor
+
+    def note(self, account: Account, uses: Sequence[DriveUse]) -> None:
+        for use in (use for use in uses if use.path in self.drives):
+            drive, before = self.drives[use.path], account.drives.get(use.path)
+            if (more := use.written_bytes - account.booked_bytes.get(use.path, 0)) > 0:
+                drive.book(account.owner.uid, more)
+                account.booked_bytes[use.path] = use.written_bytes
+            if use.error and not (before and before.error):
+                drive.met_error(use.error)
+            account.drives[use.path] = use
+            account.reserved_bytes[use.path] = min(use.reserved_bytes, account.leases.get(use.path, 0))
+
+    async def save(self) -> None:
+        for path, drive in self.drives.items():
+            booked = [(account, account.booked_bytes.get(path, 0)) for account in self._accounts]
+            await drive.save()
+            for account, nbytes in booked:
+                account.recorded_bytes[path] = nbytes
+
+    def terms(self, account: Account) -> tuple[DriveTerms, ...]:
+        user_bytes = self._settings.user_caps.drive_space.of(sum(self._capacities.values()))
+        return tuple(
+            DriveTerms(
+                path,
+                min(user_bytes, self._capacities[path]),
+                drive.failure,
+                path in self._spent,
+                account.recorded_bytes.get(path, 0),
+            )
+            for path, drive in self.drives.items()
+        )
+
+    def has_spent_its_writes(self, account: Account) -> bool:
+        if (cap := self._settings.user_caps.daily_write_bytes) is not None:
+            parts = (part for drive in self.drives.values() for part in drive.last_day())
+            if sum(part.nbytes for part in parts if part.uid == account.owner.uid) >= cap:
+                return True
+        return bool(self._spent) and all(p in self._spent or d.failure for p, d in self.drives.items())
+
+    def statuses(self) -> tuple[DriveStatus, ...]:
+        return tuple(self._status(path, drive) for path, drive in self.drives.items())
+
+    def _divide_host(self) -> None:
+        wanting = [account for account in self._accounts if account.needs.host_most_bytes]
+        if not wanting:
+            return
+        held = sum(account.reserved_bytes.get(HOST, 0) for account in self._accounts)
+        total = min(self.host_capacity_bytes, int(USABLE_SHARE * (held + machine.memory().available_bytes)))
+        claims: dict[Hashable, Claim] = {
+            a: Claim(a.owner.uid, a.needs.host_floor_bytes, a.needs.host_most_bytes, a.needs.host_curve)
+            for a in wanting
+            if a.wants_memory
+        }
+        self._host.update(claims, total, self._host_user_bytes)
+        for account in wanting:
+            account.host_limit_bytes = self._host.shares.get(account, 0)
+
+    def _host_room_bytes(self, account: Account) -> int:
+        return min(
+            account.host_limit_bytes,
+            self.host_capacity_bytes - self._leased_bytes([HOST], account, HOST),
+            self._host_user_bytes - self._leased_bytes([HOST], account, HOST, account.owner.uid),
+        )
+
+    def _drive_room_bytes(self, account: Account, path: str) -> int:
+        drive = self.drives[path]
+        self._capacities[path] = capacity = self._capacity_bytes(path)
+        user_bytes = self._settings.user_caps.drive_space.of(sum(self._capacities.values()))
+        bounds = (
+            capacity - self._leased_bytes([path], account, path),
+            self._file_system_bytes(drive) - self._leased_bytes(self._beside(drive), account, path),
+            user_bytes - self._leased_bytes(list(self.drives), account, path, account.owner.uid),
+        )
+        return 0 if drive.failure else min(bounds)
+
+    def _leased_bytes(self, places: Sequence[str], asker: Account, asked: str, uid: int | None = None) -> int:
+        """By all, or by one user, but for the grant that is being asked about."""
+        holders = (account for account in self._accounts if uid in (None, account.owner.uid))
+        return sum(a.leases.get(place, 0) for a in holders for place in places) - asker.leases.get(asked, 0)
+
+    def _beside(self, drive: Drive) -> list[str]:
+        """The drives on its file system, whose free space they share."""
+        return [path for path, other in self.drives.items() if other.file_system == drive.file_system]
+
+    def _file_system_bytes(self, drive: Drive) -> int:
+        taken = sum(a.reserved_bytes.get(path, 0) for a in self._accounts for path in self._beside(drive))
+        return max(0, drive.spare_bytes() + taken)
+
+    def _capacity_bytes(self, path: str) -> int:
+        drive = self.drives[path]
+        nbytes, size = self._file_system_bytes(drive), drive.setting.capacity_bytes
+        return min(nbytes, 1 << 62 if size is None else size)
+
+    def _status(self, path: str, drive: Drive) -> DriveStatus:
+        uses = [account.drives[path] for account in self._accounts if path in account.drives]
+        reason = drive.speed.buffered_reason
+        unused = DriveUse(path, 0, 0, "buffered" if reason else "direct", reason)
+        slowest = min(uses, key=lambda use: get_args(IoPath).index(use.io_path), default=unused)
+        rate, endurance = wear.bytes_per_day(drive.last_day(), time.time()), drive.setting.endurance_bytes
+        left_bytes = max(0, (endurance or 0) - drive.written_bytes)
+        return DriveStatus(
+            path=path,
+            capacity_bytes=self._capacities[path],
+            used_bytes=sum(use.used_bytes for use in uses),
+            leased_bytes=sum(account.leases.get(path, 0) for account in self._accounts),
+            written_bytes=drive.written_bytes,
+            read_bytes_per_second=drive.speed.read_bytes_per_second,
+            write_bytes_per_second=drive.speed.write_bytes_per_second,
+            io_path=slowest.io_path,
+            io_path_reason=slowest.io_path_reason,
+            reserve_bytes=drive.reserve_bytes,
+            failure=drive.failure,
+            last_error=drive.last_error,
+            written_bytes_per_day=rate,
+            endurance_bytes=endurance,
+            life_left_fraction=left_bytes / endurance if endurance else None,
+            life_left_days=left_bytes / rate if endurance and rate else None,
+        )

@@ -1,0 +1,45 @@
+"""A drive's writes of the last day, by hour and user."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tierd.sizes import DAY_SECONDS
+
+_HOUR_SECONDS = 3600
+_LEAST_SECONDS = 60
+"""A rate is never taken over less."""
+
+
+@dataclass(frozen=True)
+class Writes:
+    """One user's, in the hour from `since_seconds` (Unix time)."""
+
+    since_seconds: float
+    uid: int
+    nbytes: int
+
+
+def merged(parts: Iterable[Writes], now_seconds: float) -> tuple[Writes, ...]:
+    """One entry for each user and hour, without those that are over a day old."""
+    found: list[Writes] = []
+    latest: dict[int, int] = {}
+    for part in sorted(recent(parts, now_seconds), key=lambda part: part.since_seconds):
+        index = latest.get(part.uid)
+        if index is not None and part.since_seconds < found[index].since_seconds + _HOUR_SECONDS:
+            found[index] = replace(found[index], nbytes=found[index].nbytes + part.nbytes)
+        else:
+            latest[part.uid] = len(found)
+            found.append(part)
+    return tuple(found)
+
+
+def recent(parts: Iterable[Writes], now_seconds: float) -> list[Writes]:
+    """An entry from the future was made under a wrong clock, and would otherwise count for too long."""
+    return [part for part in parts if abs(now_seconds - part.since_seconds) < DAY_SECONDS]
+
+
+def bytes_per_day(parts: Sequence[Writes], now_seconds: float) -> float:
+    """Over the last day, or since the first write in it."""
+    parts = recent(parts, now_seconds)
+    seconds = now_seconds - min((part.since_seconds for part in parts), default=now_seconds)
+    return sum(part.nbytes for part in parts) * DAY_SECONDS / max(_LEAST_SECONDS, seconds)
