@@ -52,4 +52,5 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m bench.daemon
 	$(BIN)/python -m bench.drive
+	$(BIN)/python -m bench.drives
 	$(BIN)/python -m bench.training

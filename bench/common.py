@@ -32,11 +32,11 @@ def scratch(needed_bytes: int) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def daemon(folder: Path) -> Iterator[Status]:
+def daemon(folder: Path, *arguments: str) -> Iterator[Status]:
     """Jobs started inside use this daemon. Its records stay in `folder`."""
     socket = folder / "tierd.sock"
     os.environ["TIERD_SOCKET"] = str(socket)
-    command = [sys.executable, "-m", "tierd", "serve", f"--drive={folder}", "--port=0"]
+    command = [sys.executable, "-m", "tierd", "serve", "--port=0", *(arguments or [f"--drive={folder}"])]
     environment = {**os.environ, "XDG_STATE_HOME": str(folder)}
     with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import time
@@ -49,6 +50,19 @@ def tierd_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int, total_byte
     return speeds
 
 
+def unpacked_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int, total_bytes: int) -> list[float]:
+    """One synchronous direct request for each tensor, which is given an aligned address and reserved space."""
+    first, speeds = memory.ctypes.data + -memory.ctypes.data % 4096, []
+    with contextlib.closing(Space(DriveFile(disks.unnamed_file(folder), str(folder)), total_bytes)) as space:
+        extent = space.allocate(total_bytes)
+        for call in (os.pwritev, os.preadv):
+            start = time.perf_counter()
+            for offset in range(0, total_bytes, tensor_bytes):
+                call(extent.file.fd, [chunks.memory(first + offset, tensor_bytes)], offset)
+            speeds.append(total_bytes / (time.perf_counter() - start))
+    return speeds
+
+
 def fio_speeds(folder: Path) -> list[float]:
     share, speeds = TOTAL_BYTES // THREADS, []
     for direction in ("write", "read"):
@@ -68,6 +82,9 @@ def main() -> None:
         for _ in range(ROUNDS):
             if shutil.which("fio"):
                 speeds["fio"].append(fio_speeds(folder))
+            speeds["16 KiB, one request each"].append(
+                unpacked_speeds(folder, memory, 16 * KIB, TOTAL_BYTES // 4)
+            )
             for size in (16 * KIB, MIB, 64 * MIB):
                 speeds[f"tensors of {format_size(size)}"].append(
                     tierd_speeds(folder, memory, size, TOTAL_BYTES)

@@ -39,7 +39,8 @@ class Needs:
     """Of device memory, for a job that has set no limit."""
     curve: Annotated[tuple[tuple[Bytes, Amount], ...], Field(max_length=32)] = ()
     """Limits, each with the step's time over its ideal time. Empty until there is a plan."""
-    host_floor_bytes: Bytes = 0
+    has_drives: bool = True
+    """Otherwise what it puts in host memory cannot leave, so it leases that as it would a drive."""
     host_most_bytes: Bytes = 0
     host_curve: Annotated[tuple[tuple[Bytes, Amount], ...], Field(max_length=32)] = ()
     drive_load: Amount = 0.0

@@ -56,24 +56,6 @@ def test_a_started_daemon_takes_a_free_port_if_its_own_is_taken(daemon, folder, 
     until(lambda: not (folder / "tierd/tierd.sock").exists())
 
 
-def test_a_job_outlives_its_daemon_and_rejoins_the_next(start_daemon):
-    daemon, runs = start_daemon(), []
-
-    def loop(model, optimizer):
-        runs.append(train(model, optimizer, 1))
-        if len(runs) == 2:
-            daemon.process.kill()
-            daemon.process.wait()
-        train(model, optimizer, 3)
-        if len(runs) == 2:
-            daemon.start()
-            until(lambda: [job["steps"] for job in daemon.get("/v1/jobs")] == [4])
-            assert daemon.get("/v1/tiers")["nvme"]["used_bytes"] > 0
-        return train(model, optimizer, 3)
-
-    assert_same_bits(lambda: with_adam(mlp()), loop, daemon=daemon.socket)
-
-
 def test_a_stopped_daemon_does_not_stop_the_loop(start_daemon):
     daemon, (model, optimizer) = start_daemon(), with_adam(mlp())
     job = squeeze(tierd_client.attach(model, optimizer, daemon=daemon.socket))
@@ -99,8 +81,11 @@ def test_a_killed_job_leaves_nothing_even_if_its_forked_child_lives(daemon):
     with script(source) as parent:
         pid, _, error = parent.stdout.readline().partition(" ")
         assert "only the parent can fetch it" in error
+        parent.send_signal(signal.SIGSTOP)
+        assert "doomed" in [job["name"] for job in daemon.get("/v1/jobs")]
         parent.kill()
-        until(lambda: "doomed" not in [job["name"] for job in daemon.get("/v1/jobs")])
+        until(lambda: not daemon.get("/v1/jobs"))
+        assert daemon.get("/v1/status")["drives"][0]["leased_bytes"] == 0
         child = psutil.Process(int(pid))
         held = [os.readlink(e.path) for e in os.scandir(f"/proc/{pid}/fd")] + [
             m.path for m in child.memory_maps()

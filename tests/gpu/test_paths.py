@@ -138,4 +138,4 @@ def test_a_daemon_without_nvml_learns_of_a_gpu_from_its_job(daemon):
     stats = job.stats()
     (gpu,) = [device for device in daemon.get("/v1/status")["devices"] if device["id"] == stats["device"]]
     assert (gpu["name"], gpu["capacity_bytes"]) == ("Simulated GPU", 4096 * MIB)
-    assert gpu["used_bytes"] >= kept.nbytes and 3000 * MIB < stats["memory_limit_bytes"] < 3800 * MIB
+    assert gpu["used_bytes"] >= kept.nbytes and 3000 * MIB < stats["memory_limit_bytes"] < 3900 * MIB

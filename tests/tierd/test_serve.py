@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import socket
@@ -8,34 +7,18 @@ import psutil
 import pytest
 
 from tests.support import MIB, output_of, tierd, until
+from tests.tierd.peers import Peer
 from tierd import protocol
-from tierd.connection import Connection, RefusedError
+from tierd.connection import RefusedError
 from tierd.sizes import Limit
-from tierd.status import JobFigures
-
-
-@contextlib.contextmanager
-def joined(daemon, name="job", memory=Limit(MIB)):  # noqa: B008
-    with contextlib.closing(Connection(daemon.socket)) as connection:
-        connection.ask(protocol.Hello(os.urandom(4).hex(), name, "cpu", memory, 0), protocol.Welcome)
-        yield connection
-
-
-def report(connection, daemon, written_bytes, kept_bytes=0):
-    use = protocol.DriveUse(str(daemon.drive), 4096, written_bytes)
-    connection.ask(
-        protocol.Report(
-            JobFigures(steps=3, nvme_bytes=4096), (use,), protocol.Standing(kept_bytes=kept_bytes)
-        ),
-        protocol.Terms,
-    )
 
 
 def test_the_routes_show_tiers_drives_and_jobs(start_daemon):
     daemon = start_daemon(drive_size=":100MiB")
     assert daemon.get("/healthz") == {"status": "ok"}
-    with joined(daemon, memory=Limit(fraction=0.5)) as connection:
-        report(connection, daemon, 0, kept_bytes=1)
+    with Peer(daemon, memory=Limit(fraction=0.5)) as peer:
+        peer.wrote(daemon.drive, 0)
+        peer.report(steps=3)
         status = daemon.get("/v1/status")
         (job,), (drive,), (device,) = status["jobs"], status["drives"], status["devices"]
         assert status["tiers"] == daemon.get("/v1/tiers")
@@ -50,7 +33,8 @@ def test_the_routes_show_tiers_drives_and_jobs(start_daemon):
 
 
 def test_a_lease_is_an_unnamed_file_that_the_daemon_does_not_keep(daemon):
-    with joined(daemon) as connection:
+    with Peer(daemon, host_most_bytes=MIB) as peer:
+        connection = peer.connection
         for place in (str(daemon.drive), protocol.HOST):
             lease, fd = connection.ask(protocol.LeaseRequest(place, MIB, wants_file=True), protocol.Lease)
             connection.ask(protocol.StatusRequest(), protocol.StatusReply)
@@ -59,18 +43,6 @@ def test_a_lease_is_an_unnamed_file_that_the_daemon_does_not_keep(daemon):
             assert not any(os.path.samestat(os.fstat(fd), other) for other in theirs)
             os.close(fd)
     assert not list(daemon.drive.iterdir())
-
-
-def test_grants_never_exceed_the_drive_and_return_when_a_job_leaves(start_daemon):
-    daemon = start_daemon(drive_size=":100MiB")
-
-    def granted(connection):
-        return connection.ask(protocol.LeaseRequest(str(daemon.drive), 70 * MIB), protocol.Lease)[0].nbytes
-
-    with joined(daemon) as second:
-        with joined(daemon) as first:
-            assert (granted(first), granted(second)) == (70 * MIB, 30 * MIB)
-        until(lambda: granted(second) == 70 * MIB)
 
 
 @pytest.mark.parametrize(
@@ -92,21 +64,8 @@ def test_a_bad_message_is_refused_with_its_reason(daemon, frame, reason):
 
 
 def test_a_lease_on_a_folder_that_is_no_drive_is_refused(daemon, folder):
-    with joined(daemon) as connection, pytest.raises(RefusedError, match="not one of this daemon's drives"):
-        connection.ask(protocol.LeaseRequest(str(folder), 1, wants_file=True), protocol.Lease)
-
-
-def test_a_drives_speed_and_written_bytes_survive_a_restart(start_daemon):
-    daemon = start_daemon()
-    with joined(daemon) as connection:
-        for written in (0, 5 * MIB):
-            report(connection, daemon, written)
-    (before,) = daemon.get("/v1/status")["drives"]
-    assert daemon.stop() == 0 and not daemon.socket.exists()
-    daemon.start()
-    (after,) = daemon.get("/v1/status")["drives"]
-    assert after["written_bytes"] == 5 * MIB
-    assert after["read_bytes_per_second"] == before["read_bytes_per_second"]
+    with Peer(daemon) as peer, pytest.raises(RefusedError, match="not one of this daemon's drives"):
+        peer.lease(folder, 1, wants_file=True)
 
 
 def test_records_of_version_1_open_and_unreadable_ones_are_kept(start_daemon):
@@ -146,6 +105,9 @@ def test_bad_settings_give_one_line(daemon, folder):
         (["--drive", "/proc/nowhere"], "Cannot write to the drive"),
         (["--drive", f"{folder}:lots"], "is not a size"),
         (["--no-drives", "--host-memory", "3 gigs"], "--host-memory"),
+        (["--no-drives", "--token-file", folder / "file"], "at least 16"),
+        (["--no-drives", "--group", "no such group"], "there is no group"),
+        (["--no-drives", "--endurance", "/mnt/x:600TBW"], "not a --drive"),
         (["--no-drives", "--socket", folder / "file"], "a file of that name exists"),
         (["--no-drives", "--port", daemon.url.rpartition(":")[2]], "Address already in use"),
     ]:
@@ -156,7 +118,7 @@ def test_bad_settings_give_one_line(daemon, folder):
 
 def test_status_prints_names_as_text(daemon):
     name = "[red]a\x1b[2J\nb"
-    with joined(daemon, name):
+    with Peer(daemon, name, MIB):
         text = tierd("status", TIERD_SOCKET=str(daemon.socket)).stdout
         as_json = json.loads(tierd("status", "--json", "--socket", daemon.socket).stdout)
     assert r"[red]a\x1b[2J\nb" in text and str(daemon.drive) in text

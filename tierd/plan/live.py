@@ -12,6 +12,7 @@ from tierd.plan.trace import Link, Plan, Trace
 _WORTH_A_CHANGE = 1.02
 """A new plan moves copies between tiers, so it must be this much faster."""
 _REFITS = 3
+_MOST_LINKS = 64
 MOST_DIVISIBLE = 16
 _CLEARLY_LESS = 0.9
 
@@ -32,8 +33,16 @@ class Task:
 
     def check(self) -> None:
         self.trace.check()
-        if min([self.memory_bytes, *self.host_bytes.values(), *self.landing_bytes.values()]) < 0:
-            raise SettingError("A size is negative.")
+        sizes = [self.memory_bytes, *self.host_bytes.values(), *self.landing_bytes.values()]
+        if not all(0 <= n <= 1 << 62 for n in (*sizes, *(link.capacity_bytes or 0 for link in self.links))):
+            raise SettingError("A size is negative, or beyond any memory.")
+        speeds = [s for link in self.links for s in (link.read_bytes_per_second, link.write_bytes_per_second)]
+        if not all(1 <= speed <= 1e18 for speed in speeds) or len(self.links) > _MOST_LINKS:
+            raise SettingError(
+                f"There may be {_MOST_LINKS} links, with speeds from 1 to 1e18 bytes a second."
+            )
+        if sum(self.trace.ops) > 1e12 or not (self.write_bytes_per_second or 0) >= 0:
+            raise SettingError("The step's time or the cap on writes is out of range.")
         if len(self.divisible_ops) > MOST_DIVISIBLE or not all(
             0 <= op < len(self.trace.ops) for op in self.divisible_ops
         ):

@@ -107,14 +107,20 @@ class Space:
             return
         held = sum(account.reserved_bytes.get(HOST, 0) for account in self._accounts)
         total = min(self.host_capacity_bytes, int(USABLE_SHARE * (held + machine.memory().available_bytes)))
+        bound = [a for a in wanting if not (a.needs.has_drives and self.drives)]
         claims: dict[Hashable, Claim] = {
-            a: Claim(a.owner.uid, a.needs.host_floor_bytes, a.needs.host_most_bytes, a.needs.host_curve)
+            a: Claim(a.owner.uid, 0, a.needs.host_most_bytes, a.needs.host_curve)
             for a in wanting
             if a.wants_memory
         }
+        claims |= {a: Claim(a.owner.uid, a.leases.get(HOST, 0), a.leases.get(HOST, 0)) for a in bound}
         self._host.update(claims, total, self._host_user_bytes)
         for account in wanting:
             account.host_limit_bytes = self._host.shares.get(account, 0)
+        for account in bound:  # It takes what it comes to need, and the shares of the rest shrink.
+            account.host_limit_bytes = min(
+                account.needs.host_most_bytes, self.host_capacity_bytes, self._host_user_bytes
+            )
 
     def _host_room_bytes(self, account: Account) -> int:
         return min(

@@ -21,6 +21,8 @@ from tierd.sizes import MIB
 log = logging.getLogger("tierd")
 _MOST_FILES, _MOST_BYTES = 256, 256 * MIB
 _SIMILAR_MEMORY = 1.02
+_MISFITS = (ValueError, LookupError, ArithmeticError)
+"""What comes of a plan that was not made for its trace."""
 _THREADS = 2
 """They share the interpreter with the event loop, which more of them would hold up."""
 
@@ -52,7 +54,13 @@ class Plans:
         return await asyncio.wrap_future(self._threads.submit(self._recall, user, request))
 
     def _make(self, user: str, request: protocol.PlanRequest) -> protocol.Planned:
-        solution = live.solve(request.task, request.present)
+        request.task.check()
+        try:
+            solution = live.solve(request.task, request.present)
+        except _MISFITS:
+            if request.present is None:
+                raise
+            solution = live.solve(request.task)
         if request.fingerprint is not None:
             try:
                 self._store(
@@ -67,17 +75,17 @@ class Plans:
         path = self._path(user, request.fingerprint)
         try:
             entry = _ENTRY.validate_json(path.read_bytes())
-            entry.task.check()
             cap = request.write_bytes_per_second
             task = replace(
                 entry.task, memory_bytes=request.memory_bytes, links=request.links, write_bytes_per_second=cap
             )
+            task.check()
             is_similar = (
                 entry.task.memory_bytes <= task.memory_bytes <= _SIMILAR_MEMORY * entry.task.memory_bytes
                 and entry.task.write_bytes_per_second == cap
             )
             solution = (is_similar and live.reuse(task, entry.solution)) or live.solve(task)
-        except (OSError, ValueError, LookupError, TierdError):
+        except (OSError, TierdError, *_MISFITS):
             raise DaemonError("No plan is kept for this job.") from None
         with contextlib.suppress(OSError):
             path.touch()

@@ -25,6 +25,7 @@ def at_start(options: Options, device: Device, movable_bytes: int) -> Needs:
     host_bytes = (options.host_memory or _HOST_SHARE).of(machine.memory().available_bytes)
     return Needs(
         floor_bytes=0 if options.memory else needed_bytes + device.margin_bytes(needed_bytes),
+        has_drives=options.drives != (),
         host_most_bytes=0 if device.is_host else host_bytes,
     )
 
@@ -51,10 +52,7 @@ class Appetite:
         return Needs(
             floor_bytes=floor_bytes,
             curve=tuple((limit_for(nbytes + ROOM_BYTES), slowdown) for nbytes, slowdown in curve),
-            # With no drive, its copies have nowhere else to go.
-            host_floor_bytes=host.lease.space.reserved_bytes
-            if host and not runtime.mover.drives.usable()
-            else 0,
+            has_drives=bool(runtime.mover.drives.usable()),
             host_most_bytes=host.lease.most_bytes if host else 0,
             host_curve=self._host_curve(busiest) if host and busiest else (),
             drive_load=self._load(busiest, busiest.drive_bytes) if busiest and self._is_moving() else 0.0,

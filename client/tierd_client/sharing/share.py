@@ -69,11 +69,16 @@ class Share:
         """A peak that came before the present limit says nothing about that."""
         device = self._runtime.device
         with self._lock:
-            if self._kept_bytes and self._budget.is_granted:
-                peak = device.peak_bytes()
-                most = peak if peak > self._earlier_peak_bytes else device.held_bytes()
-                self._overshoot_bytes = max(self._overshoot_bytes, most - self._kept_bytes)
-            return self._overshoot_bytes
+            earlier_bytes, limit_bytes, earlier_peak = (
+                self._overshoot_bytes,
+                self._kept_bytes,
+                self._earlier_peak_bytes,
+            )
+        peak = device.peak_bytes()
+        most = peak if peak > earlier_peak else device.held_bytes()
+        return max(
+            earlier_bytes, most - limit_bytes if limit_bytes and limit_bytes == self._kept_bytes else 0
+        )
 
     def _floor_bytes(self) -> int:
         return max(self._appetite.floor_bytes(), self._learnt_floor_bytes) if self._is_elastic else 0
@@ -142,7 +147,7 @@ class Share:
 
     def _keep_within(self, limit_bytes: int, *, evicts: bool) -> None:
         runtime, budget = self._runtime, self._budget
-        self.overshoot_bytes()
+        self._overshoot_bytes = self.overshoot_bytes()
         budget.set_limit(limit_bytes)
         if evicts:
             runtime.pacer.leave_plan()
@@ -181,7 +186,7 @@ class Share:
         self._give_up(None)
 
     def _give_up(self, wanted_bytes: int | None) -> None:
-        self.overshoot_bytes()
+        self._overshoot_bytes = self.overshoot_bytes()
         with self._lock:
             self._kept_bytes = self._taking_bytes = 0
             self._wanted_bytes, self._budget.is_granted = wanted_bytes, False
