@@ -51,7 +51,7 @@ def tierd_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int, total_byte
 
 
 def unpacked_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int, total_bytes: int) -> list[float]:
-    """One synchronous direct request for each tensor, which is given an aligned address and reserved space."""
+    """One synchronous direct request for each tensor, from an aligned address into reserved space."""
     first, speeds = memory.ctypes.data + -memory.ctypes.data % 4096, []
     with contextlib.closing(Space(DriveFile(disks.unnamed_file(folder), str(folder)), total_bytes)) as space:
         extent = space.allocate(total_bytes)

@@ -16,8 +16,8 @@ from tierd.drive import stripes
 from tierd.sizes import GIB, MIB
 from tierd.text import columns
 
-SPEEDS = {"fast": 400e6, "slow": 100e6}
-TOTAL_BYTES = 512 * MIB
+SPEEDS = {"fast": 200e6, "slow": 50e6}
+TOTAL_BYTES = 384 * MIB
 ROUNDS = 3
 
 
@@ -42,8 +42,8 @@ def round_robin() -> Callable[[int, Sequence[stripes.Queue]], list[int]]:
 
     def deal(nbytes: int, queues: Sequence[stripes.Queue]) -> list[int]:
         dealt = [0] * len(queues)
-        for start in range(0, nbytes, MIB):
-            dealt[next(turns) % len(queues)] += min(MIB, nbytes - start)
+        for size in [*[MIB] * (nbytes // MIB - 1), min(nbytes, MIB + nbytes % MIB)]:
+            dealt[next(turns) % len(queues)] += size
         return dealt
 
     return deal
@@ -52,11 +52,9 @@ def round_robin() -> Callable[[int, Sequence[stripes.Queue]], list[int]]:
 def speeds(tensor_bytes: int) -> list[float]:
     """Of the second eviction and fetch. The daemon has not seen the throttle, so the first must reveal it."""
     count = TOTAL_BYTES // tensor_bytes
-    module = torch.nn.ParameterList(torch.rand(tensor_bytes // 4) for _ in range(count)).requires_grad_(False)
     with tierd_client.Job() as job:
         for _ in range(2):
-            for tensor in module:
-                tensor.add_(1)
+            module = torch.nn.ParameterList(torch.rand(tensor_bytes // 4) for _ in range(count))
             found = []
             for move in (job.evict, job.pin):
                 start = time.perf_counter()

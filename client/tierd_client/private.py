@@ -154,7 +154,8 @@ def set_allocator_settings(settings: str) -> None:
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    with _C._ExcludeDispatchKeyGuard(Interposer.keys):  # The way through Python costs far more than the ops.
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def as_tensor(storage: UntypedStorage, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -406,6 +407,9 @@ class Interposer:
     dispatch key changes no choice.
     """
 
+    keys = _C.DispatchKeySet(_C.DispatchKey.Undefined)
+    """Those that interposers have taken."""
+
     def __init__(self, handler: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
         keys = {name: _C._parse_dispatch_key(name) for name in ("Fake", "DeferredInit")}
         spare = [
@@ -415,6 +419,7 @@ class Interposer:
             raise TierdError(f"torch {torch.__version__} has no spare dispatch key. Install torch 2.13.")
         self._key = keys[spare[0]]
         key_set = _C.DispatchKeySet(self._key)
+        Interposer.keys |= key_set
 
         def fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
             with _C._ExcludeDispatchKeyGuard(key_set):

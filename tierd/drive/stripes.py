@@ -26,9 +26,8 @@ def deal(nbytes: int, queues: Sequence[Queue]) -> list[int] | None:
 
     Any order of a drive's chunks ends at the same time, so they can lie together in one extent.
     """
-    part_bytes, dealt = round_up(max(1, nbytes // _MOST_PARTS), _LEAST_PART_BYTES), [0] * len(queues)
-    for start in range(0, nbytes, part_bytes):
-        size = min(part_bytes, nbytes - start)
+    dealt = [0] * len(queues)
+    for size in _sizes(nbytes):
         ends = [
             (queue.backlog_seconds + (taken + size) / queue.write_bytes_per_second, index)
             for index, (queue, taken) in enumerate(zip(queues, dealt, strict=True))
@@ -38,6 +37,13 @@ def deal(nbytes: int, queues: Sequence[Queue]) -> list[int] | None:
             return None
         dealt[min(ends)[1]] += size
     return dealt
+
+
+def _sizes(nbytes: int) -> list[int]:
+    """The last chunk takes the remainder, which is not worth a request of its own."""
+    part_bytes = round_up(max(1, nbytes // _MOST_PARTS), _LEAST_PART_BYTES)
+    before = max(0, round(nbytes / part_bytes) - 1)
+    return [*[part_bytes] * before, nbytes - before * part_bytes]
 
 
 class Stripes:
