@@ -93,7 +93,7 @@ def test_each_io_call_fails_in_turn(daemon, two_drives, monkeypatch, drives, fau
 
     def leaks():
         gc.collect(1)
-        return threading.active_count(), psutil.Process().num_fds()
+        return [t for t in threading.enumerate() if t.name.startswith("tierd")], psutil.Process().num_fds()
 
     def attempt(failing):
         count, broken = itertools.count(), set()
