@@ -39,7 +39,7 @@ def _messages(drive):
     )
     use = protocol.DriveUse(drive, 1, 1, "direct", None, 1, "error")
     return [
-        protocol.Hello("fuzz", "fuzz", "cpu", Limit(100), 1, "", 1, 1, "p", standing, False, {drive: 1}),
+        protocol.Hello("fuzz", "fuzz", "cpu", Limit(100), 1, "", 1, 1, "p", standing),
         protocol.Report(JobFigures(step_seconds=1.0), (use,), standing),
         protocol.LeaseRequest(drive, 4096, True),
         protocol.PlanRequest(task, solve(task), True, "fuzz"),

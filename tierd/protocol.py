@@ -5,7 +5,7 @@ every version, so either side can name a mismatch. A lease's descriptor travels 
 """
 
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -58,6 +58,8 @@ class Standing:
     """By its own wish, so it wants no memory."""
     waiting_for: Text | None = None
     """Other than device memory."""
+    lacks_space: bool = False
+    """It waits for drive space, and so will give none back."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,7 @@ class Hello:
     """The same for the jobs of one process, whose limits all apply to that whole process."""
     standing: Standing = Standing()
     is_suspended: bool = False
-    recorded_bytes: dict[Text, Bytes] = field(default_factory=dict)
-    """By drive, the part of its writes that an earlier daemon has put on record."""
+    is_rejoining: bool = False
     type: Literal["hello"] = "hello"
 
 
@@ -101,7 +102,6 @@ class DriveTerms:
     failure: str | None
     is_spent: bool
     """It has had its writes for the day."""
-    recorded_bytes: int
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class Budget:
             return
         self._reclaim()
         while (used := self.used_bytes()) + nbytes > self.limit_bytes:
-            if self.ask_for(used + nbytes):
+            if self._ask_for(used + nbytes, who):
                 self.make_room(nbytes)
                 continue
             free, limit = format_size(max(0, self.limit_bytes - used)), format_size(self.limit_bytes)
@@ -136,7 +136,7 @@ class Budget:
                 more_bytes *= 2
                 if self._residency.resident_bytes < before:
                     continue
-                if self.is_granted and self.ask_for(self.limit_bytes + more_bytes):
+                if self.is_granted and self._ask_for(self.limit_bytes + more_bytes, who):
                     continue
                 if who is None:
                     raise
@@ -151,6 +151,13 @@ class Budget:
             return False
         self.ceiling_bytes -= max(_WIDENING_BYTES, self.limit_bytes // 64)
         return True
+
+    def _ask_for(self, needed_bytes: int, who: str | None) -> bool:
+        try:
+            return self.ask_for(needed_bytes)
+        except LimitError as error:
+            needed = format_size(needed_bytes)
+            raise LimitError(f"{who or 'An op'} needs the job to have {needed}. {error}") from None
 
     def _advice(self, needed_bytes: int) -> str:
         enough = format_size(self.limit_for(needed_bytes))

@@ -22,6 +22,7 @@ Answer = tuple[R, int | None]
 _REPORT_SECONDS = 0.5
 _PROMPT_REPORT_SECONDS = 0.05
 _FLUSH_SECONDS = 2.0
+_RESTART_SECONDS = 3.0
 
 
 def reply_of(future: Future[Answer[R]], seconds: float) -> R | None:
@@ -40,7 +41,7 @@ class Link:
         self.trace: Callable[[], Trace | None] = lambda: None
         self.on_terms: Callable[[], None] = lambda: None
         self._hello = hello
-        self._recorded_bytes: dict[str, int] = {}
+        self._was_refused = False
         self._path = connection.path
         self._connection: Connection | None = connection
         self._queue: queue.SimpleQueue[tuple[protocol.Request | None, type, Future[Any]] | None]
@@ -61,6 +62,11 @@ class Link:
             return self.send(request, reply_type).result(ANSWER_SECONDS)
         except TimeoutError:
             raise DaemonError(f"The daemon at {self._path} has stopped answering. Restart it.") from None
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the daemon has been gone, or silent, for longer than a restart takes."""
+        return time.monotonic() - self.heard_at > (ANSWER_SECONDS if self._connection else _RESTART_SECONDS)
 
     def report_soon(self) -> None:
         if time.monotonic() - self._reported_at > _PROMPT_REPORT_SECONDS and self._queue.empty():
@@ -116,7 +122,6 @@ class Link:
             raise
         if isinstance(terms := answer[0], protocol.Terms):
             self.terms, self.heard_at = terms, time.monotonic()
-            self._recorded_bytes |= {drive.path: drive.recorded_bytes for drive in terms.drives}
             self.on_terms()
         return answer
 
@@ -130,15 +135,16 @@ class Link:
             if trace := self.trace():
                 with contextlib.suppress(RefusedError):
                     connection.ask(protocol.Traced(trace), protocol.Noted)
-        except DaemonError:
+        except DaemonError as error:
+            if isinstance(error, RefusedError) and not self._was_refused:
+                self._was_refused = True
+                log.warning("tierd: the job cannot rejoin the daemon, and goes on without it. %s", error)
             self.close_socket()
             raise
         return connection
 
     def _hello_again(self) -> protocol.Hello:
-        hello = replace(
-            self._hello, is_suspended=self.terms.is_suspended, recorded_bytes=self._recorded_bytes
-        )
+        hello = replace(self._hello, is_suspended=self.terms.is_suspended, is_rejoining=True)
         if hello.memory is not None:  # A percentage stays what it came to.
             hello = replace(hello, memory=Limit(self.terms.job.floor_bytes))
         if self.report is None:

@@ -20,6 +20,11 @@ def token() -> str:
     return f"{_NONCE}-{os.getpid()}"
 
 
+def siblings(runtime: Runtime) -> list[Runtime]:
+    """The other jobs under the same limit. Safe on any thread."""
+    return [other for other in list(OPEN) if other is not runtime and other.device.id == runtime.device.id]
+
+
 def _before_fork() -> None:
     # Older kernels deliver a direct read that is in flight to the child's copy of a page.
     for runtime in list(OPEN):

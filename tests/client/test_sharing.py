@@ -229,6 +229,27 @@ def test_a_job_that_sleeps_inside_a_pass_or_computes_outside_one_is_not_parked(d
     with model[1].register_forward_hook(lambda *_: while_suspending(lambda: time.sleep(0.1))):
         model(randn(1, 512))
     while_suspending(lambda: weight @ weight)
+    with meanwhile(lambda: [while_suspending(lambda: weight @ weight)]):
+        pass
+
+
+@pytest.mark.on("cpu")
+def test_a_loop_that_never_ends_a_step_gives_way_and_so_does_an_unused_job_beside_it(daemon):
+    unused, model = mlp(512, 1), mlp(512, 1)
+    jobs = [tierd_client.attach(unused), tierd_client.attach(*with_adam(model))]
+    ids, expected = [job.stats()["id"] for job in jobs], bits(model(x := randn(1, 512)))
+
+    def suspend_and_resume():
+        for job_id in ids:
+            tell(daemon, job_id, True)
+            entry_in(daemon, job_id, "suspended")
+        for job_id in ids:
+            tell(daemon, job_id, False)
+        return True
+
+    with meanwhile(suspend_and_resume) as seen:
+        until(lambda: bits(model(x)) == expected and seen)
+    assert jobs[0].where(unused[0].weight) == "nvme" and jobs[1].stats()["fetched_bytes"] > 0
 
 
 def test_parked_frees_the_memory_for_something_else(daemon):

@@ -2,6 +2,7 @@
 
 import mmap
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,8 @@ from tests.support import MIB, tierd, until
 from tests.tierd.peers import Peer
 from tierd import protocol
 from tierd.connection import RefusedError
+from tierd.pool.division import Division
+from tierd.pool.shares import Claim
 from tierd.sizes import GIB
 
 
@@ -20,6 +23,7 @@ def test_device_memory_is_granted_only_once_it_has_been_released(start_daemon):
         assert (
             job := second.report().job
         ).state == "waiting" and "600 MiB of memory on cpu" in job.waiting_for
+        assert f"{first.id} must first give memory back" in job.waiting_for
         assert f"{second.id} waits for 600 MiB" in tierd("status", "--socket", daemon.socket).stdout
         first.report(device_bytes=700 * MIB)
         first.follow()
@@ -117,7 +121,7 @@ def test_drives_on_one_file_system_leave_its_reserve_free(start_daemon, folder):
 
 def test_wear_is_kept_across_restarts_and_caps_the_writes(start_daemon, folder):
     daemon = start_daemon(f"--drive={folder}/drive", "--endurance=1000MiB", "--daily-writes=300MiB")
-    with Peer(daemon, memory=MIB) as first, Peer(daemon, memory=MIB) as second:
+    with Peer(daemon, memory=MIB, hello={"id": "a"}) as first, Peer(daemon, memory=MIB) as second:
         for job in (first, second):
             job.wrote(daemon.drive, 125 * MIB)
         assert not first.until(
@@ -133,7 +137,7 @@ def test_wear_is_kept_across_restarts_and_caps_the_writes(start_daemon, folder):
     assert after["life_left_days"] == pytest.approx(3 / 24 / 60)
     assert "75.0%" in tierd("status", "--socket", daemon.socket).stdout
 
-    with Peer(daemon, memory=MIB, hello={"recorded_bytes": {str(daemon.drive): 125 * MIB}}) as rejoined:
+    with Peer(daemon, memory=MIB, hello={"id": "a"}) as rejoined:
         rejoined.wrote(daemon.drive, 175 * MIB)
         assert rejoined.until(lambda terms: terms.must_pace_writes).drives[0].is_spent
     assert daemon.get("/v1/status")["drives"][0]["written_bytes"] == 300 * MIB
@@ -163,3 +167,40 @@ def test_a_rejoining_job_keeps_what_it_holds_and_stays_suspended(start_daemon):
         assert new.lease(daemon.drive, 95 * MIB) == 90 * MIB
         with Peer(daemon, hello={"is_suspended": True}) as suspended:
             assert suspended.terms.job.state == "suspended"
+
+
+def test_a_waiting_job_that_rejoins_first_is_not_granted_what_another_still_holds(start_daemon):
+    daemon = start_daemon("--no-drives", "--device-memory=1000MiB")
+    holding = {"is_rejoining": True, "standing": protocol.Standing(kept_bytes=800 * MIB)}
+    with (
+        Peer(daemon, memory=600 * MIB, hello={"is_rejoining": True}) as waiter,
+        ThreadPoolExecutor() as threads,
+    ):
+        answer = threads.submit(waiter.report)
+        with Peer(daemon, memory=800 * MIB, hello=holding):
+            assert waiter.kept_bytes == answer.result().limit_bytes == 0
+
+
+def test_a_division_is_redone_when_the_pool_shrinks_under_a_job_that_waits():
+    claims, division = (
+        {"runs": Claim(0, 100, 1000), "waits": Claim(0, 600, 600, is_running=False)},
+        Division(),
+    )
+    for total in (1000, 990):
+        division.update(claims, total, total)
+        assert division.shares == {"runs": total - 600, "waits": 600}
+
+
+def test_of_jobs_that_wait_for_each_others_drive_space_the_youngest_is_told_not_to(start_daemon):
+    daemon = start_daemon(drive_size=":100MiB")
+    with Peer(daemon) as old, Peer(daemon) as young:
+
+        def awaitable():
+            request = protocol.LeaseRequest(str(daemon.drive), 60 * MIB)
+            return [job.ask(request, protocol.Lease).others_bytes // MIB for job in (old, young)]
+
+        assert awaitable()[1] == 60
+        for job in (old, young):
+            job.standing = replace(job.standing, lacks_space=True)
+            job.report()
+        assert awaitable() == [40, 0]

@@ -37,18 +37,21 @@ class Account:
     is_bandwidth_rationed: bool = False
     write_limit_bytes_per_day: float | None = None
     leases: dict[str, int] = field(default_factory=dict)
-    """By place, as are the next four."""
+    """By place, as are the next three."""
     reserved_bytes: dict[str, int] = field(default_factory=dict)
     drives: dict[str, DriveUse] = field(default_factory=dict)
     booked_bytes: dict[str, int] = field(default_factory=dict)
     """The part of its writes that has been added to the drive's."""
-    recorded_bytes: dict[str, int] = field(default_factory=dict)
-    """The part of that which has been saved."""
     trace: Trace | None = None
 
     @property
     def needs(self) -> Needs:
         return self.standing.needs
+
+    @property
+    def key(self) -> str:
+        """Jobs choose their ids, so those are unique only for each user."""
+        return f"{self.owner.uid}:{self.hello.id}"
 
     @property
     def process(self) -> Hashable:

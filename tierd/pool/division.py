@@ -17,13 +17,18 @@ class Division:
     def update(self, claims: Mapping[Hashable, Claim], total_bytes: int, user_bytes: int) -> None:
         new = dict(zip(claims, shares.divide(list(claims.values()), total_bytes, user_bytes), strict=True))
         cast = [(key, bool(new[key]), bool(claim.curve)) for key, claim in claims.items()]
-        if tuple(cast) != self._cast or self._is_outdated(claims, new):
+        if tuple(cast) != self._cast or self._is_outdated(claims, new, total_bytes):
             self.shares, self._cast = new, tuple(cast)
 
-    def _is_outdated(self, claims: Mapping[Hashable, Claim], new: Mapping[Hashable, int]) -> bool:
+    def _is_outdated(
+        self, claims: Mapping[Hashable, Claim], new: Mapping[Hashable, int], total_bytes: int
+    ) -> bool:
         old = self.shares
         if any(old[key] and not c.floor_bytes <= old[key] <= c.most_bytes for key, c in claims.items()):
             return True
+        is_awaited = any(old[key] and not claim.is_running for key, claim in claims.items())
+        if is_awaited and sum(max(old[key], c.held_bytes) for key, c in claims.items()) > total_bytes:
+            return True  # The room that is waited for would never come.
         if abs(sum(old.values()) - sum(new.values())) > _SIMILAR_TOTAL * sum(new.values()):
             return True
         changed = [key for key in claims if old[key] != new[key]]

@@ -18,6 +18,7 @@ from tierd.sizes import GIB, Limit
 log = logging.getLogger("tierd")
 _RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.1, 16 * GIB
 """By default, of the space that is free at the start."""
+_MOST_JOBS = 1024
 
 
 class Drive:
@@ -33,6 +34,7 @@ class Drive:
         self._record, self._file = record, file
         self._unsaved: tuple[Writes, ...] = ()
         self._unsaved_bytes = 0
+        self._unsaved_jobs: dict[str, int] = {}
 
     @staticmethod
     async def open(setting: DriveSetting, reserve: Limit | None, records: Path) -> "Drive":
@@ -91,7 +93,12 @@ class Drive:
     def last_day(self) -> list[Writes]:
         return wear.recent((*self._record.last_day, *self._unsaved), time.time())
 
-    def book(self, uid: int, nbytes: int) -> None:
+    def booked_bytes(self, job: str) -> int:
+        return self._unsaved_jobs.get(job) or self._record.jobs.get(job, 0)
+
+    def book(self, uid: int, nbytes: int, job: str, job_bytes: int) -> None:
+        """`job_bytes` is the job's total, with `nbytes`."""
+        self._unsaved_jobs[job] = job_bytes
         self._unsaved_bytes += nbytes
         self._unsaved = wear.merged((*self._unsaved, Writes(now := time.time(), uid, nbytes)), now)
 
@@ -100,10 +107,13 @@ class Drive:
         if not (nbytes := self._unsaved_bytes):
             return
         unsaved, self._unsaved, self._unsaved_bytes = self._unsaved, (), 0
+        jobs, self._unsaved_jobs = self._unsaved_jobs, {}
 
         def added_to(record: DriveRecord) -> DriveRecord:
             last_day = wear.merged((*record.last_day, *unsaved), time.time())
-            return replace(self._record, written_bytes=record.written_bytes + nbytes, last_day=last_day)
+            latest = [*(item for item in record.jobs.items() if item[0] not in jobs), *jobs.items()]
+            written_bytes, latest = record.written_bytes + nbytes, latest[-_MOST_JOBS:]
+            return replace(self._record, written_bytes=written_bytes, last_day=last_day, jobs=dict(latest))
 
         self._record = added_to(self._record)
         if self._file.is_writable and (stored := await self._file.load()):

@@ -108,6 +108,8 @@ class DeviceMemory:
         found = f"{wanted}: the pool has {format_size(device.available_bytes)}, of which {held}"
         if device.available_bytes < device.capacity_bytes:
             found += f", and {format_size(device.unmanaged_bytes)} is used outside tierd"
+        if late := [job.hello.id for job, _ in others if job.limit_bytes < job.granted_bytes]:
+            found += f"; {', '.join(late[:3])} must first give memory back"
         return found
 
 

@@ -1,6 +1,7 @@
 """The books: who has joined, the terms that each job is given, and the status that they add up to."""
 
 import os
+import time
 from collections.abc import Sequence
 
 from tierd import __version__
@@ -15,6 +16,9 @@ from tierd.pool.space import Space
 from tierd.protocol import Hello, Report, Terms, Welcome
 from tierd.status import JobFigures, JobStatus, Status, Tiers, TierStatus
 
+_REJOINING_SECONDS = 1.5
+"""From the start. Jobs without a daemon try the socket twice a second."""
+
 
 class Pool:
     def __init__(self, settings: Settings, drives: Sequence[Drive]) -> None:
@@ -25,20 +29,26 @@ class Pool:
         self._settings = settings
         self._memories: dict[str, DeviceMemory] = {}
         """Of the devices that have jobs."""
+        self._started_at, self._has_had_rejoins = time.monotonic(), False
+
+    def unsettled_seconds(self) -> float:
+        """For how long an earlier daemon's jobs may still turn up. Until then nothing new may be granted."""
+        left_seconds = self._started_at + _REJOINING_SECONDS - time.monotonic()
+        return max(0.0, left_seconds) if self._has_had_rejoins else 0.0
 
     def admit(self, hello: Hello, owner: Person) -> tuple[Account, Welcome]:
         if len(self.accounts) >= self._settings.max_jobs:
             raise DaemonError(
                 f"The daemon is at its limit of {self._settings.max_jobs} jobs. End one, or raise --max-jobs."
             )
-        if any(account.hello.id == hello.id for account in self.accounts):
+        if any((a.owner.uid, a.hello.id) == (owner.uid, hello.id) for a in self.accounts):
             raise DaemonError(f"A job with the id {hello.id} has joined already.")
         if hello.memory and not (0 <= hello.memory.fraction <= 1 and (hello.memory.nbytes or 0) >= 0):
             raise DaemonError("A job's memory must be a size or a fraction.")
         figures = JobFigures(device_bytes=hello.device_bytes)
         account = Account(hello, owner, figures, hello.standing, hello.is_suspended)
-        known = {path: n for path, n in hello.recorded_bytes.items() if path in self.space.drives}
-        account.booked_bytes, account.recorded_bytes = known, dict(known)
+        account.booked_bytes = {path: d.booked_bytes(account.key) for path, d in self.space.drives.items()}
+        self._has_had_rejoins |= hello.is_rejoining
         self.devices.check(hello)
         self.accounts.append(account)
         device = self.devices.meet(hello)
@@ -46,8 +56,8 @@ class Pool:
             self._memories[device.id] = DeviceMemory(device, self._settings.user_caps.device_memory)
         self._memories[device.id].add(account)
         self.divide()
-        space = self.space
-        return account, Welcome(self._terms(account), device, space.host_capacity_bytes, space.statuses())
+        space, terms = self.space, self._terms(account, grants=not hello.is_rejoining)
+        return account, Welcome(terms, device, space.host_capacity_bytes, space.statuses())
 
     def dismiss(self, account: Account) -> None:
         self.accounts.remove(account)
@@ -128,9 +138,10 @@ class Pool:
             jobs=jobs,
         )
 
-    def _terms(self, account: Account) -> Terms:
+    def _terms(self, account: Account, *, grants: bool = True) -> Terms:
         memory = self._memories[account.hello.device]
-        memory.grant(account)
+        if grants:
+            memory.grant(account)
         return Terms(
             account.status(),
             account.limit_bytes,

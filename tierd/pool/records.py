@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -27,6 +27,8 @@ class DriveRecord:
     speed: Speed
     written_bytes: int = 0
     last_day: tuple[Writes, ...] = ()
+    jobs: dict[str, int] = field(default_factory=dict)
+    """What is counted of the latest jobs' writes, so that none is counted twice when its job rejoins."""
     format: Literal["tierd-drive"] = "tierd-drive"
     version: int = VERSION
 

@@ -45,8 +45,15 @@ class Space:
         account.reserved_bytes[place] = min(request.reserved_bytes, max(before, request.nbytes))
         room = self._host_room_bytes(account) if place == HOST else self._drive_room_bytes(account, place)
         account.leases[place] = request.nbytes if request.is_held else min(request.nbytes, max(before, room))
-        others = sum(a.leases.get(place, 0) for a in self._accounts if a.process != account.process)
-        return Lease(account.leases[place], min(others, 1 << 62))
+        return Lease(account.leases[place], min(self._awaitable_bytes(account, place), 1 << 62))
+
+    def _awaitable_bytes(self, account: Account, place: str) -> int:
+        """If all that hold a place wait for more of it, the youngest must fail, for the rest to go on."""
+        holders = [a for a in self._accounts if a is account or a.leases.get(place)]
+        others = [a for a in holders if a.process != account.process]
+        if holders[-1] is account and all(a.standing.lacks_space for a in others):
+            return 0
+        return sum(a.leases[place] for a in others)
 
     def open_lease(self, account: Account, place: str) -> int:
         """A new file for a lease. The caller passes it on and closes it."""
@@ -64,7 +71,7 @@ class Space:
         for use in (use for use in uses if use.path in self.drives):
             drive, before = self.drives[use.path], account.drives.get(use.path)
             if (more := use.written_bytes - account.booked_bytes.get(use.path, 0)) > 0:
-                drive.book(account.owner.uid, more)
+                drive.book(account.owner.uid, more, account.key, use.written_bytes)
                 account.booked_bytes[use.path] = use.written_bytes
             if use.error and not (before and before.error):
                 drive.met_error(use.error)
@@ -72,22 +79,13 @@ class Space:
             account.reserved_bytes[use.path] = min(use.reserved_bytes, account.leases.get(use.path, 0))
 
     async def save(self) -> None:
-        for path, drive in self.drives.items():
-            booked = [(account, account.booked_bytes.get(path, 0)) for account in self._accounts]
+        for drive in self.drives.values():
             await drive.save()
-            for account, nbytes in booked:
-                account.recorded_bytes[path] = nbytes
 
     def terms(self, account: Account) -> tuple[DriveTerms, ...]:
         user_bytes = self._settings.user_caps.drive_space.of(sum(self._capacities.values()))
         return tuple(
-            DriveTerms(
-                path,
-                min(user_bytes, self._capacities[path]),
-                drive.failure,
-                path in self._spent,
-                account.recorded_bytes.get(path, 0),
-            )
+            DriveTerms(path, min(user_bytes, self._capacities[path]), drive.failure, path in self._spent)
             for path, drive in self.drives.items()
         )
 

@@ -23,6 +23,15 @@ def turn_away(connection: socket.socket, reason: str) -> None:
         connection.send(protocol.encode(protocol.Refused(reason)), socket.MSG_NOSIGNAL)
 
 
+def _may_be_granted_more(request: protocol.Request | protocol.Reply) -> bool:
+    match request:
+        case protocol.Hello():
+            return not request.is_rejoining
+        case protocol.LeaseRequest():
+            return not request.is_held
+    return isinstance(request, protocol.Report)
+
+
 class Peer:
     def __init__(self, connection: socket.socket, person: Person, pool: Pool, plans: Plans, url: str) -> None:
         self.person = person
@@ -56,6 +65,8 @@ class Peer:
 
     async def _answer(self, request: protocol.Request | protocol.Reply) -> None:
         pool, account, person = self._pool, self.account, self.person
+        if _may_be_granted_more(request) and (seconds := pool.unsettled_seconds()):
+            await asyncio.sleep(seconds)
         match request:
             case protocol.StatusRequest():
                 await self._send(protocol.StatusReply(pool.status(self._url)))

@@ -36,7 +36,8 @@ class Drives:
 
     def usable(self) -> list[DriveLease]:
         """One that has failed is tried again only while there is no other, and not for long."""
-        alive = [lease for lease in self.leases if not lease.terms.failure and lease.errors < MOST_ERRORS]
+        alive = [lease for lease in self.leases if lease.has_path and not lease.terms.failure]
+        alive = [lease for lease in alive if lease.errors < MOST_ERRORS]
         return [lease for lease in alive if not lease.error] or alive
 
     def are_usable(self, place: Extent | Stripes) -> bool:
@@ -90,6 +91,9 @@ class Drives:
         """A step has ended."""
         for lease in self.leases:
             lease.errors *= lease.errors >= MOST_ERRORS
+            if lease.was_out_of_use and not lease.terms.failure:  # The daemon has seen it work again.
+                lease.error, lease.errors = None, 0
+            lease.was_out_of_use = bool(lease.terms.failure)
 
     def link(self, bounds: Sequence[float]) -> trace.Link | None:
         """All as one, since a copy is spread over them by their speeds of writing."""

@@ -115,11 +115,14 @@ class HostLease(Lease):
 class DriveLease(Lease):
     def __init__(self, link: Link, drive: DriveStatus) -> None:
         self.drive = drive
-        self._terms = protocol.DriveTerms(drive.path, drive.capacity_bytes, None, False, 0)
+        self._terms = protocol.DriveTerms(drive.path, drive.capacity_bytes, None, False)
         super().__init__(link, drive.path, f"the drive {drive.path}")
         self.error: str | None = None
         self.errors = 0
         """Since the last step that ended."""
+        self.has_path = True
+        """False if no way between the device and the drive has been shown to work."""
+        self.was_out_of_use = False
         disk = os.fstatvfs(self.space.file.fd)
         self.disk_bytes = disk.f_blocks * disk.f_frsize
 

@@ -22,7 +22,7 @@ from tierd_client.devices.base import Device, Direction, Event
 from tierd_client.devices.cuda import CudaDevice
 from tierd_client.link import Link
 from tierd_client.movers import staged
-from tierd_client.movers.drives import MOST_ERRORS, Drives
+from tierd_client.movers.drives import Drives
 from tierd_client.movers.gds import GpuCarrier
 from tierd_client.movers.homes import HOST, NVME, Home
 from tierd_client.movers.host import HostTier
@@ -69,7 +69,7 @@ class Mover:
                 probe.choose_path(lease)
             except DriveError as error:
                 self.drives.fail(lease.space.file, error)
-                lease.errors = MOST_ERRORS  # No path to it has been shown to work.
+                lease.has_path = False
 
     # Places
 

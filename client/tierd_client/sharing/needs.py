@@ -5,6 +5,7 @@ import time
 from tierd import machine
 from tierd.protocol import Needs
 from tierd.sizes import MIB, Limit
+from tierd_client import process
 from tierd_client.devices.base import Device
 from tierd_client.options import Options
 from tierd_client.runtime import Runtime
@@ -39,7 +40,8 @@ class Appetite:
         """By its traces, and by what cannot leave now."""
         runtime = self._runtime
         least = [s.solution.curve[0][0] for s in runtime.pacer.repertoire.scripts if s.solution.curve]
-        stuck_bytes = runtime.budget.used_bytes() - runtime.residency.resident_bytes
+        movable_bytes = sum(job.residency.resident_bytes for job in (runtime, *process.siblings(runtime)))
+        stuck_bytes = runtime.budget.used_bytes() - movable_bytes
         return runtime.budget.limit_for(max(0, stuck_bytes, *least) + ROOM_BYTES)
 
     def needs(self, floor_bytes: int) -> Needs:

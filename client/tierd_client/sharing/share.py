@@ -13,9 +13,8 @@ import time
 from collections.abc import Iterator
 
 from tierd import protocol
-from tierd.connection import ANSWER_SECONDS
 from tierd.sizes import DAY_SECONDS, format_size
-from tierd_client import private
+from tierd_client import private, process
 from tierd_client.runtime import Runtime
 from tierd_client.sharing import needs, parking
 from tierd_client.sharing.waiting import wait_until
@@ -23,6 +22,8 @@ from tierd_client.sharing.waiting import wait_until
 log = logging.getLogger("tierd")
 _BRIEF_SECONDS = 2.0
 """For others to make way, before a job that has to wait is worth parking."""
+_LEARNT_STEPS = 16
+"""A floor that one op has asked for stands for this many. By then a trace shows it, if it recurs."""
 
 
 class Share:
@@ -40,6 +41,8 @@ class Share:
         self._wanted_bytes: int | None = floor_bytes
         """The floor that it waits for."""
         self._last_limit_bytes = self._learnt_floor_bytes = 0
+        self._learnt_steps = 0
+        self._lacks_space = False
         self._host_bytes = self._link.terms.job.host_limit_bytes
         self._parkings = 0
         self._is_parked = False
@@ -63,7 +66,9 @@ class Share:
         if floor is None:
             floor = min(self._floor_bytes(), kept or terms.most_bytes)
         found = self._appetite.needs(min(floor, terms.most_bytes))
-        return protocol.Standing(found, max(kept, terms.limit_bytes), is_parked, self._waiting_for)
+        return protocol.Standing(
+            found, max(kept, terms.limit_bytes), is_parked, self._waiting_for, self._lacks_space
+        )
 
     def overshoot_bytes(self) -> int:
         """A peak that came before the present limit says nothing about that."""
@@ -98,11 +103,23 @@ class Share:
         )
 
     def between_steps(self) -> None:
+        self._learnt_steps += 1
+        self._learnt_floor_bytes *= self._learnt_steps <= _LEARNT_STEPS
         while True:
-            self.settle()
-            self.claim()
+            self.between_passes()
             if self._pace_writes():
                 return
+
+    def between_passes(self) -> None:
+        """The process's other jobs may never take another step, so they follow their terms here too."""
+        for other in process.siblings(self._runtime):
+            is_idle = other.loop_thread is threading.current_thread() and other.scopes.top is None
+            if is_idle and other.share.must_yield:
+                with other.shield:
+                    other.share.settle()
+                    other.budget.make_room(other.budget.limit_bytes)
+        self.settle()
+        self.claim()
 
     def settle(self) -> None:
         """No op may be running."""
@@ -223,9 +240,9 @@ class Share:
 
     def _wait_for_grant(self, floor_bytes: int) -> None:
         def is_granted() -> bool:
-            link = self._link
-            is_alone = time.monotonic() - link.heard_at > ANSWER_SECONDS and not link.terms.is_suspended
-            if is_alone and self._last_limit_bytes >= max(1, floor_bytes):  # A job outlives its daemon.
+            terms = self._link.terms
+            is_free = self._link.is_alone and not (terms.is_suspended or terms.job.waiting_for)
+            if is_free and self._last_limit_bytes >= max(1, floor_bytes):  # A job outlives its daemon.
                 self._keep_within(self._last_limit_bytes, evicts=False)
             return bool(self._kept_bytes) or self._take_offer(floor_bytes)
 
@@ -246,13 +263,16 @@ class Share:
             parking.release(self._runtime)
             self._give_up(floor_bytes)
             self._wait_for_grant(floor_bytes)
-        self._learnt_floor_bytes = floor_bytes
+        self._learnt_floor_bytes, self._learnt_steps = floor_bytes, 0
         return True
 
     def _wait_for_drive_space(self, nbytes: int) -> bool:
         budget, residency, drives = self._budget, self._runtime.residency, self._runtime.mover.drives
-        others_bytes = sum(lease.others_bytes for lease in drives.usable() if lease.is_rationed)
-        if not nbytes <= min(others_bytes, budget.movable_bytes()):
+
+        def others_bytes() -> int:
+            return sum(lease.others_bytes for lease in drives.usable() if lease.is_rationed)
+
+        if not nbytes <= min(others_bytes(), budget.movable_bytes()):
             return False
         goal_bytes = residency.resident_bytes - nbytes
 
@@ -260,10 +280,11 @@ class Share:
             budget.make_room(max(0, budget.free_bytes()) + residency.resident_bytes - goal_bytes)
             return residency.resident_bytes <= goal_bytes
 
-        held = format_size(others_bytes)
-        with self._telling(f"{format_size(nbytes)} more on the drives, of which other jobs hold {held}"):
-            wait_until(self._runtime, has_left)
-        return True
+        held = format_size(others_bytes())
+        wanted = f"{format_size(nbytes)} more on the drives, of which other jobs hold {held}"
+        with self._telling(wanted, lacks_space=True):
+            wait_until(self._runtime, lambda: has_left() or not others_bytes())
+        return has_left()
 
     def _pace_writes(self) -> bool:
         """Once the day's writes are spent, steps are spaced out. False if it has waited."""
@@ -291,9 +312,9 @@ class Share:
         return True
 
     @contextlib.contextmanager
-    def _telling(self, waiting_for: str) -> Iterator[None]:
-        self._waiting_for = waiting_for
+    def _telling(self, waiting_for: str, *, lacks_space: bool = False) -> Iterator[None]:
+        self._waiting_for, self._lacks_space = waiting_for, lacks_space
         try:
             yield
         finally:
-            self._waiting_for = None
+            self._waiting_for, self._lacks_space = None, False

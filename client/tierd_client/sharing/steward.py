@@ -2,7 +2,7 @@
 
 Note [Idle jobs]
 No other thread can know that the loop's is not inside one of torch's kernels. So that thread does the work
-itself: once it has slept in one place for a second, it is sent a signal, and Python runs a handler only
+itself: once all threads have slept for a second, it is sent a signal, and Python runs a handler only
 between two instructions. Afterwards the call that it slept in goes on. Only the main thread takes handlers,
 so a loop on another gives way at its next step.
 """
@@ -16,6 +16,8 @@ import time
 from collections.abc import Hashable
 from pathlib import Path
 from types import FrameType
+
+import psutil
 
 from tierd_client import private, shield
 from tierd_client.runtime import Runtime
@@ -84,20 +86,28 @@ class Steward:
     def _signal_if_idle(self) -> None:
         runtime, main = self._runtime, threading.main_thread()
         assert main.ident is not None
-        clock = time.pthread_getcpuclockid(main.ident)
-        uses, began, worked = runtime.roster.clock, time.monotonic(), time.clock_gettime(clock)
+        uses, began, worked = runtime.roster.clock, time.monotonic(), _worked_seconds()
         while not self._stop.wait(_POLL_SECONDS) and runtime.share.must_yield:
             seconds, loop = time.monotonic() - began, runtime.loop_thread
-            is_busy = time.clock_gettime(clock) - worked > _IDLE_CPU_SHARE * max(seconds, _IDLE_SECONDS)
+            is_busy = _worked_seconds() - worked > _IDLE_CPU_SHARE * max(seconds, _IDLE_SECONDS)
             if is_busy or uses != runtime.roster.clock or (loop is not main and loop.is_alive()):
                 return
-            if seconds >= _IDLE_SECONDS and _is_asleep(main):
+            if seconds >= _IDLE_SECONDS and all(map(_is_asleep, _programs_threads())):
                 self._asleep_at = _place(sys._current_frames().get(main.ident))
                 signal.pthread_kill(main.ident, _SIGNAL)
 
 
 def _place(frame: FrameType | None) -> Hashable:
     return frame and (frame.f_code, frame.f_lineno)
+
+
+def _programs_threads() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if not thread.name.startswith("tierd-")]
+
+
+def _worked_seconds() -> float:
+    ids = {thread.native_id for thread in _programs_threads()}
+    return sum(found.user_time + found.system_time for found in psutil.Process().threads() if found.id in ids)
 
 
 def _is_asleep(thread: threading.Thread) -> bool:
