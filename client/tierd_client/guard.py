@@ -193,3 +193,6 @@ def _one_at_a_time(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if results[0] is None:
         return None
     return type(results[0])(result[0] for result in results)
+
+
+private.never_compile(_intercept, fetching)

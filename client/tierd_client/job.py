@@ -16,7 +16,7 @@ from tierd.errors import SettingError
 from tierd.status import JobStatus
 from tierd_client import devices, launch, manual, placement, private, process
 from tierd_client.hooks.building import building
-from tierd_client.hooks.training import Training
+from tierd_client.hooks.training import NEEDS_OPTIMIZER, Training
 from tierd_client.manual import Place, Subject
 from tierd_client.monitor import Monitor
 from tierd_client.options import Options, listed
@@ -37,6 +37,8 @@ def attach(model: Models, optimizer: Optimizers = None, **options: Any) -> "Job"
     models, optimizers = _check(model, optimizer)
     job = Job.__new__(Job)
     parsed = Options.parse(options)
+    if parsed.step_in_backward and not optimizers:
+        raise SettingError(NEEDS_OPTIMIZER)
     job._open(parsed, parsed.device or placement.device_of(models), models)
     return job.attach(models, optimizers)
 
@@ -104,8 +106,6 @@ class Job:
         options = self._runtime.options
         with placement.restoring(models, optimizers), contextlib.ExitStack() as failure:
             failure.callback(self.close)
-            if options.step_in_backward and not optimizers:
-                raise SettingError("step_in_backward=True needs the optimizer: pass it to attach.")
             for other in [job for job in _jobs if job is not self and job._runtime.active]:
                 if any(other._training.modules.knows(module) for m in models for module in m.modules()):
                     other.close()  # As when a notebook's cell runs again.
@@ -119,12 +119,12 @@ class Job:
             failure.pop_all()
         return self
 
-    def _follow(self, place: torch.device | None, models: Sequence[nn.Module]) -> None:
+    def _follow(self, place: torch.device | None, models: Sequence[nn.Module] = ()) -> None:
         """A job that names no device begins on the CPU, and goes where its first model is."""
         here = self._runtime.device.torch_device
         if place in (None, here):
             return
-        if not self._is_unused or self._runtime.roster.units:
+        if not self._is_unused or self._runtime.roster.units or self._runtime.options.device:
             raise SettingError(
                 f"The model is on {place}, and this job has begun on {here}. Pass device='{place}' to Job."
             )
@@ -182,7 +182,7 @@ class Job:
         return dataclasses.asdict(self._status())
 
     def report(self) -> str:
-        """A short table for people."""
+        """A short table for people: the figures, what stalled, what cannot leave, and what to try."""
         return self._reporter.table(self._status())
 
     def detach(self) -> None:
@@ -211,6 +211,7 @@ class Job:
                 self._reporter.announce(runtime.pacer.plan)
             self._collect()
             self._final = dataclasses.replace(self._reporter.status(), state="closed")
+            self._reporter.table(self._final)
             runtime.active = False
             del process.OPEN[runtime]
             self._undo.close()
@@ -257,4 +258,13 @@ def _check(model: Models, optimizer: Optimizers) -> tuple[list[nn.Module], list[
                 raise SettingError(
                     f"{name} must be a torch {wanted.__name__} or a list of them, not {type(value).__name__}."
                 )
-    return models, optimizers
+    return models, list(map(_unwrapped, optimizers))
+
+
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Accelerate and Lightning hand out fronts."""
+    while not private.is_real_optimizer(optimizer) and isinstance(
+        inner := getattr(optimizer, "optimizer", None), Optimizer
+    ):
+        optimizer = inner
+    return optimizer

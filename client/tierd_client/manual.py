@@ -9,6 +9,7 @@ from tierd.errors import DriveError, SettingError, unknown
 from tierd_client import adoption, private
 from tierd_client.movers.homes import HOST, NVME
 from tierd_client.runtime import Runtime
+from tierd_client.subclasses import parts_of
 from tierd_client.units import Kind, Member, Unit
 
 Subject = Tensor | nn.Module
@@ -92,9 +93,10 @@ def _place(member: Member | None) -> Place:
 
 def _tensors(subject: Subject) -> list[Tensor]:
     if isinstance(subject, Tensor):
-        return [subject]
+        return parts_of(subject)
     if isinstance(subject, nn.Module):
-        return [t for t in (*subject.parameters(), *subject.buffers()) if _has_bytes(t)]
+        tensors = filter(_has_bytes, (*subject.parameters(), *subject.buffers()))
+        return [part for tensor in tensors for part in parts_of(tensor)]
     raise SettingError(f"Expected a tensor or a module, not {type(subject).__name__}.")
 
 

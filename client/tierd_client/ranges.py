@@ -53,7 +53,7 @@ def _move(runtime: Runtime, action: Action, member: Member, start: int, tensor: 
     passage = Passage(
         action, [span], [tensor], [home], digest=runtime.options.verify and action is Action.WRITE
     )
-    residency.wait(residency.start(passage), in_stream=action is Action.READ)
+    residency.wait(residency.start(passage), (member.unit.kind, member.name), in_stream=action is Action.READ)
     passage.memory.clear()
     if passage.error:
         runtime.mover.note_failure(passage)

@@ -9,6 +9,7 @@ from tierd.plan.trace import Plan
 from tierd.sizes import DAY_SECONDS, format_size
 from tierd.status import JobFigures, JobStatus
 from tierd.text import columns, printable
+from tierd_client import diagnosis, private
 from tierd_client.hooks.training import Training
 from tierd_client.runtime import Runtime
 
@@ -19,6 +20,8 @@ class Reporter:
     def __init__(self, runtime: Runtime, training: Training) -> None:
         self._runtime, self._training = runtime, training
         self._announced = False
+        self._diagnosis: list[diagnosis.Row] = []
+        """The last, which stands once the job is closed."""
         self.warns_of_overshoot = self._warns_of_pageable = True
 
     def report(self) -> protocol.Report:
@@ -106,13 +109,15 @@ class Reporter:
                 format_size(status.written_bytes)
                 + (f"; {format_size(self._daily_bytes(plan))} per day" if plan else ""),
             ),
-            ("stalled", f"{status.stall_seconds:.2f} s"),
         ]
         for lease in runtime.mover.drives.leases:
             use = runtime.mover.use(lease)
             path = use.io_path + (f", since {use.io_path_reason}" if use.io_path_reason else "")
             rows.append(("drive", f"{lease.drive.path}: {lease.terms.failure or lease.error or path}"))
-        return columns(rows)
+        if runtime.active:
+            with runtime.shield, private.unguarded():
+                self._diagnosis = diagnosis.rows(runtime, self._training, status)
+        return columns([*rows, *self._diagnosis])
 
     def _recomputed(self, status: JobStatus) -> str:
         refusals = self._training.blocks.refusals

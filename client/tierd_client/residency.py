@@ -21,8 +21,8 @@ from tierd_client.devices.base import Device, Event
 from tierd_client.movers.mover import Mover
 from tierd_client.movers.passage import Passage
 from tierd_client.roster import Roster
-from tierd_client.stopwatch import Stopwatch
-from tierd_client.units import Member, State, Unit
+from tierd_client.stopwatch import Cause, Stopwatch
+from tierd_client.units import Kind, Member, State, Unit
 
 
 class Residency:
@@ -122,7 +122,7 @@ class Residency:
 
     def finish_leaving(self, unit: Unit) -> None:
         while unit.state is State.LEAVING:
-            self.wait(unit.passage)
+            self.wait(unit.passage, _name(unit))
             self._finish_leaving(unit)
 
     def _start_leaving(self, unit: Unit, members: list[Member]) -> None:
@@ -250,7 +250,7 @@ class Residency:
         )
 
     def _finish_arriving(self, unit: Unit) -> None:
-        self.wait(unit.passage, in_stream=True)
+        self.wait(unit.passage, _name(unit), in_stream=True)
         if strayed := copies.strayed_into(unit.moving):
             if any(map(copies.source_window, strayed)):
                 self.turn_back(unit)
@@ -258,7 +258,7 @@ class Residency:
             for member in strayed:
                 member.digest = None
             self._read(unit)
-            self.wait(unit.passage, in_stream=True)
+            self.wait(unit.passage, _name(unit), in_stream=True)
         passage, members, landings = unit.passage, unit.moving, unit.landing
         assert passage is not None
         if fault := copies.fault(passage, members):
@@ -308,12 +308,14 @@ class Residency:
         unit.passage.memory.clear()
         unit.passage, unit.moving, unit.landing = None, [], []
 
-    def wait(self, passage: Passage | None, *, in_stream: bool = False) -> None:
+    def wait(self, passage: Passage | None, subject: tuple[Kind, str], *, in_stream: bool = False) -> None:
         if passage is not None and not passage.done:
             start, since = self._device.record(), time.perf_counter()
             self._mover.wait(passage, in_stream=in_stream)
             self.blocked_seconds += time.perf_counter() - since
-            self.stalls.add(start, end := self._device.record())
+            self.stalls.add(
+                start, end := self._device.record(), Cause(passage.action is Action.READ, *subject)
+            )
             if self.on_stall:
                 self.on_stall(start, end)
 
@@ -341,3 +343,7 @@ class Residency:
     def _settle(unit: Unit) -> None:
         if unit.passage is None:
             unit.state = State.AWAY if unit.away_bytes else State.RESIDENT
+
+
+def _name(unit: Unit) -> tuple[Kind, str]:
+    return unit.kind, unit.moving[0].name if unit.moving else "a tensor"

@@ -12,12 +12,14 @@ from tierd_client.units import Member
 class Saved:
     """What autograd or a tape keeps. `tensor` shares the original's storage, strides and version counter."""
 
-    __slots__ = ("__weakref__", "key", "member", "recompute", "site", "tensor", "version")
+    __slots__ = ("__weakref__", "inner", "key", "member", "recompute", "site", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()
         self.version = private.version(self.tensor)
         self.member: Member | None = None
+        self.inner: tuple[Tensor, ...] = ()
+        """Of a wrapper subclass, those that the job manages."""
         self.key: Hashable = None
         self.site = ""
         self.recompute: Callable[[], None] | None = None

@@ -16,6 +16,7 @@ from tierd_client.devices.cuda.cupy_arrays import CupyArrays, is_cupy
 from tierd_client.movers.homes import NVME, Home
 from tierd_client.movers.passage import Passage
 from tierd_client.runtime import Runtime
+from tierd_client.units import Kind
 
 
 class Stored:
@@ -108,7 +109,7 @@ class Stored:
         return runtime.mover.start(passage, memory.ready, on_gpu=on_gpu)
 
     def _finish(self, passage: Passage) -> DriveError | None:
-        self._runtime.residency.wait(passage)
+        self._runtime.residency.wait(passage, (Kind.OTHER, "a stored array"))
         self._runtime.mover.note_failure(passage)
         passage.memory.clear()
         return passage.error

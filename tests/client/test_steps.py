@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 import torch
@@ -261,3 +262,19 @@ def test_steady_steps_keep_copies_in_their_host_slots_and_allocate_nothing(monke
     train(model, optimizer, 3, ROWS // 2)
     assert len(placed) > 12 and all(placed)
     assert (host.lease.space.reserved_end, torch.cuda.memory_reserved(DEVICE)) == reserved
+
+
+@pytest.mark.on("cpu")
+def test_the_report_names_what_stalled_what_stays_and_what_to_try(monkeypatch):
+    model, optimizer = with_adam(mlp(512, 3))
+    job = squeeze(new_job(offload=["gradients", "optimizer"])).attach(model, optimizer)
+    job.pin(model[2].weight)
+    slow_writes(monkeypatch, 0.02)
+    train(model, optimizer, 3, width=512)
+    report = job.report()
+    assert re.search(r"s evicting optimizer state; most for \d.\w+'s exp_avg", report)
+    assert "1 MiB is pinned, or maps a shared file, such as 2.weight" in report
+    assert "2 MiB is left out of offload=, such as 0.weight" in report
+    assert "a higher memory=: at" in report and "step_in_backward=True" in report
+    assert "recompute=True" not in report
+    assert "try" not in new_job().attach(mlp()).report()

@@ -1,5 +1,6 @@
 """The tensors that autograd saves for the backward pass."""
 
+import weakref
 from collections.abc import Hashable
 
 import torch
@@ -59,7 +60,7 @@ class Activations:
         runtime = self._runtime
         storage = private.plain_storage(tensor)
         if storage is None:
-            return Saved(tensor)
+            return self._pack_wrapper(tensor)
         with runtime.shield, private.unguarded():
             saved, scope = Saved(tensor), runtime.scopes.top
             self.saved_any = True
@@ -93,6 +94,8 @@ class Activations:
                 f"expected version {saved.version} instead."
             )
         self.loaded_any = True
+        if saved.inner:
+            return self._unpack_wrapper(saved)
         if member is None or not runtime.active:
             if saved.recompute:
                 saved.recompute()
@@ -107,6 +110,34 @@ class Activations:
                 saved.recompute()
                 runtime.bring(member.unit)
             return tensor.detach()  # An alias, which keeps the storage in place while it is used.
+
+    def _pack_wrapper(self, tensor: Tensor) -> Saved:
+        """If it wraps model state, its inner tensors become known aliases."""
+        runtime, saved = self._runtime, Saved(tensor)
+        with runtime.shield, private.unguarded():
+            scope = runtime.scopes.top
+            for part in private.inner_tensors(saved.tensor) if runtime.active and scope else ():
+                if (member := runtime.member(part)) and member.visible:
+                    member.add_view(part)
+                    saved.inner = (*saved.inner, part)
+            if scope and saved.inner:
+                self.saved_any, saved.site = True, scope.name or "the model"
+                saved.key = runtime.pacer.key_for(("save", scope.site))
+        return saved
+
+    def _unpack_wrapper(self, saved: Saved) -> Tensor:
+        runtime, aliases = self._runtime, []
+        with runtime.shield, private.unguarded():
+            for part in saved.inner:
+                leftovers.restore(part)
+                if runtime.active and (member := runtime.member(part)):
+                    member.rest()
+                    runtime.backward_site = saved.site
+                    runtime.use(runtime.pacer.key_for(("load", saved.key)), member.unit)
+                    aliases.append(part.detach())
+        tensor = saved.tensor.detach()
+        weakref.finalize(tensor, aliases.clear)  # They keep the storages in place while it is used.
+        return tensor
 
     def _add(self, tensor: Tensor, storage: UntypedStorage, key: Hashable, site: str) -> Member | None:
         runtime, nbytes, base = self._runtime, storage.nbytes(), private.base(tensor)

@@ -103,6 +103,11 @@ class Blocks:
             return run()
         return call.tape.record(op, args, kwargs, run)
 
+    def refuse(self, reason: str) -> None:
+        """The block that is running cannot be recomputed."""
+        if (call := self._current()) and call.tape is not None:
+            call.tape.refusal = call.tape.refusal or reason
+
     def recompute_all(self) -> None:
         for dropped in list(self._pending):
             dropped.recompute()

@@ -55,6 +55,9 @@ class Gradients:
                     member.copy_is_current, member.resting_aliases = False, 0
 
 
+private.never_compile(Gradients._before, Gradients._after)
+
+
 class _Unpicklable(functools.partial[None]):
     """Torch drops a tensor's hooks when it saves it, and warns of those without this mark."""
 

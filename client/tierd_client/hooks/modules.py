@@ -6,15 +6,18 @@ would cost `TransformerEncoderLayer` its fast path in evaluation, which changes 
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tierd.errors import LimitError
+from tierd.sizes import format_size
 from tierd_client import private, shield
-from tierd_client.hooks import boundaries, ops
+from tierd_client.hooks import boundaries, contexts, ops
 from tierd_client.hooks.activations import Activations
 from tierd_client.hooks.blocks import Blocks
 from tierd_client.hooks.boundaries import Role
@@ -44,10 +47,12 @@ class Modules:
     ) -> None:
         self.before_pass: Callable[[int], None] = lambda site: None
         """Called when the program calls into the model, with the number of the module that it calls."""
+        self.largest_region: tuple[str, int] | None = None
+        """Of those that are compiled: its name, and the bytes of its weights."""
         self._runtime, self._state = runtime, state
         self._activations, self._gradients, self._blocks = activations, gradients, blocks
         self._sites: dict[int, _Site] = {}
-        self._count = 0
+        self._count = self._freed_bytes = 0
 
     def knows(self, module: nn.Module) -> bool:
         return self._site(module) is not None
@@ -82,25 +87,12 @@ class Modules:
                 if not in_model or not any(own_state(module)):
                     return
                 site = self._add_site(module, type(module).__name__)
-            if not in_model and not private.in_backward():
-                shield.defer_interrupts(True)
-                self.before_pass(site.number)
-                if not runtime.pacer.is_open:
-                    runtime.pacer.opening = site.number, module.training, torch.is_grad_enabled()
-                ops.refresh()
-
             outer = runtime.scopes.top
+            self._start(site, module, in_model=in_model)
             if site.role is Role.RUN and outer:
                 self._blocks.leave(outer.subject)
             scope = Scope(module, sys._getframe(1), self._units(module, site), site.name, site.number)
-            size = sum(arg.numel() for arg in args if isinstance(arg, Tensor))
-            if scope.units or size:
-                runtime.enter(scope, runtime.pacer.key_for(("enter", site.number), size), size)
-            else:
-                runtime.scopes.enter(scope)
-            pack = self._activations.pack
-            if torch.is_grad_enabled() and private.push_saved_hooks(pack, self._activations.unpack):
-                scope.on_exit = lambda: private.pop_saved_hooks(pack)
+            self._open(scope, ("enter", site.number), args)
             if site.role is Role.BLOCK:
                 self._blocks.enter(scope, site.name)
             elif site.role is Role.RUN and outer:
@@ -112,11 +104,85 @@ class Modules:
         runtime = self._runtime
         if (scope := runtime.scopes.top) is not None:
             with runtime.shield:
-                runtime.scopes.leave(module)
-                self._blocks.leave(module)
-                runtime.pacer.release(scope.units)
-                if scope.units and not torch.is_grad_enabled() and not self._activations.saved_any:
-                    torch.clear_autocast_cache()  # It would come to hold a copy of every weight.
+                if scope.units and scope.subject is module and _is_custom(type(module)):
+                    with private.unguarded():
+                        contexts.adopt_kept_weights(runtime, module, output, scope)
+                self._close(scope, module)
+
+    def enter_region(self, frame: FrameType, modules: list[nn.Module], tensors: list[Tensor]) -> None:
+        """A compiled function is about to run, and may use any weight within `modules`."""
+        runtime = self._runtime
+        if not runtime.active or runtime.shield.is_mine:
+            return
+        with runtime.shield, private.unguarded():
+            runtime.scopes.heal()
+            within = dict.fromkeys(part for module in modules for part in module.modules())
+            known = [(module, site) for module in within if (site := self._site(module))]
+            outer = runtime.scopes.top
+            in_model = any(scope.site is not None for scope in runtime.scopes.stack)
+            if known:
+                self._start(known[0][1], known[0][0], in_model=in_model)
+            units = [unit for module, site in known for unit in self._units(module, site)]
+            units += [unit for unit in runtime.units_of(tensors) if unit.kind is not Kind.ACTIVATION]
+            self._blocks.refuse("it runs compiled code")
+            if known:
+                name, number = known[0][1].name, known[0][1].number
+            elif outer and in_model:
+                name, number = outer.name or "the model", outer.site or 0
+            else:  # It has nothing to do with the model's passes.
+                runtime.enter(Scope(frame, frame, list(dict.fromkeys(units)), runtime.who()), None)
+                return
+            scope = Scope(frame, frame, list(dict.fromkeys(units)), f"{name} (compiled)", number)
+            self._open_region(scope, name, tensors)
+
+    def leave_region(self, frame: FrameType) -> None:
+        runtime = self._runtime
+        if (scope := runtime.scopes.top) is not None and scope.subject is frame:
+            with runtime.shield:
+                if recorder := runtime.pacer.recorder:
+                    recorder.sample(runtime.device.freed_bytes() - self._freed_bytes)
+                self._close(scope, frame)
+
+    def _open_region(self, scope: Scope, name: str, tensors: list[Tensor]) -> None:
+        runtime, nbytes = self._runtime, sum(unit.nbytes for unit in scope.units)
+        if self.largest_region is None or nbytes > self.largest_region[1]:
+            self.largest_region = name, nbytes
+        try:
+            self._open(scope, ("region", scope.site), tensors)
+        except LimitError as error:
+            raise LimitError(
+                f"{error} A compiled region needs all its weights at once, here {format_size(nbytes)}. "
+                "To stream them, compile the blocks one by one: `for block in model.layers: block.compile()`."
+            ) from None
+        if not runtime.pacer.is_vouched_for:  # No hook will see its ops, and nothing tells what they take.
+            runtime.pacer.make_room(0, (runtime.budget.controlled_bytes() - nbytes) // 2, None)
+        self._freed_bytes = runtime.device.freed_bytes()
+
+    def _start(self, site: _Site, module: nn.Module, *, in_model: bool) -> None:
+        if not in_model and not private.in_backward():
+            shield.defer_interrupts(True)
+            self.before_pass(site.number)
+            if not self._runtime.pacer.is_open:
+                self._runtime.pacer.opening = site.number, module.training, torch.is_grad_enabled()
+            ops.refresh()
+
+    def _open(self, scope: Scope, event: Hashable, args: Sequence[Any]) -> None:
+        runtime, size = self._runtime, sum(arg.numel() for arg in args if isinstance(arg, Tensor))
+        if scope.units or size:
+            runtime.enter(scope, runtime.pacer.key_for(event, size), size)
+        else:
+            runtime.scopes.enter(scope)
+        pack = self._activations.pack
+        if torch.is_grad_enabled() and private.push_saved_hooks(pack, self._activations.unpack):
+            scope.on_exit = lambda: private.pop_saved_hooks(pack)
+
+    def _close(self, scope: Scope, subject: object) -> None:
+        runtime = self._runtime
+        runtime.scopes.leave(subject)
+        self._blocks.leave(subject)
+        runtime.pacer.release(scope.units)
+        if scope.units and not torch.is_grad_enabled() and not self._activations.saved_any:
+            torch.clear_autocast_cache()  # It would come to hold a copy of every weight.
 
     def _site(self, module: nn.Module) -> _Site | None:
         site = self._sites.get(id(module))
@@ -140,6 +206,10 @@ class Modules:
                 if unit and not self._runtime.device.is_host:
                     units += [other for other in self._runtime.units_of([tensor]) if other not in units]
         return units
+
+
+def _is_custom(kind: type) -> bool:
+    return not kind.__module__.startswith("torch.")
 
 
 def _needed_together(module: nn.Module) -> list[nn.Module]:

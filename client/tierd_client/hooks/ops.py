@@ -1,6 +1,7 @@
 """Each of torch's ops: in a watched step, making room for it and noting which units it uses."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -24,6 +25,7 @@ class Witness(Protocol):
 
 _runtimes: list[Runtime] = []
 _witnesses: dict[Runtime, Witness] = {}
+_held_off: set[int] = set()
 
 
 @functools.cache
@@ -48,9 +50,14 @@ def stop(runtime: Runtime) -> None:
 
 def refresh() -> None:
     """Turn watching on or off for the calling thread."""
-    _interposer().turn(
-        any(runtime.pacer.watched for runtime in _runtimes) or any(w.wants_ops for w in _witnesses.values())
-    )
+    is_wanted = any(r.pacer.watched for r in _runtimes) or any(w.wants_ops for w in _witnesses.values())
+    _interposer().turn(is_wanted and threading.get_ident() not in _held_off)
+
+
+def hold_off(is_held: bool) -> None:
+    """A compiled graph is reused only under the dispatch keys that it was made under."""
+    (_held_off.add if is_held else _held_off.discard)(threading.get_ident())
+    refresh()
 
 
 def _handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], index: int = 0) -> Any:

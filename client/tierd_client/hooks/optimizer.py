@@ -31,6 +31,7 @@ class OptimizerHooks:
         self, runtime: Runtime, state: ModelState, gradients: Gradients, optimizer: Optimizer, number: int
     ) -> None:
         self.ref = weakref.ref(optimizer)
+        self.before_step: Callable[[], None] = lambda: None
         self.on_step: Callable[[], None] = lambda: None
         self.ledger = Ledger()
         self._runtime, self._state, self._gradients, self._number = runtime, state, gradients, number
@@ -46,6 +47,7 @@ class OptimizerHooks:
                 )
 
     def install(self, optimizer: Optimizer, undo: ExitStack) -> None:
+        private.never_compile(self._go_last, self._before, self._after)
         self._pre_hook = optimizer.register_step_pre_hook(self._before)
         undo.callback(lambda: self._pre_hook.remove())
         undo.enter_context(register_optimizer_step_pre_hook(self._go_last))
@@ -93,8 +95,19 @@ class OptimizerHooks:
         self._in_step = True
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         rest = {name: value for name, value in kwargs.items() if name != "closure"}
+        changed = None
+        if (
+            closure is not None
+            and len(args) <= 2
+            and self._traits_of(optimizer, rest, with_closure=True).per_parameter
+        ):
+            with torch.enable_grad():  # Now, so that the passes in it run as they would outside the step.
+                loss = closure()
+            kwargs = {**rest, "closure": lambda: loss}
+            changed = (optimizer,), kwargs
         with runtime.shield, private.unguarded():
             runtime.scopes.heal()
+            self.before_step()
             units = self.adopt(optimizer)
             stateless = sum(
                 size_of(p) for g in optimizer.param_groups for p in g["params"] if not optimizer.state.get(p)
@@ -107,12 +120,8 @@ class OptimizerHooks:
                 self._hold_all(
                     Scope(optimizer, sys._getframe(1), units), new_bytes, checked=found is not None
                 )
-                return None
+                return changed
 
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-            kwargs = {**rest, "closure": lambda: loss}
         work = [
             (g, [p for p in g["params"] if id(p) not in self.ledger.stepped]) for g in optimizer.param_groups
         ]

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tierd_client import adoption, private
 from tierd_client.runtime import Runtime
+from tierd_client.subclasses import parts_of
 from tierd_client.units import LEAST_BYTES, PACK_BYTES, SMALL_BYTES, Kind, Unit
 
 
@@ -51,13 +52,15 @@ class ModelState:
 
     def adopt(self, tracked: Tracked, kind: Kind, tensor: Tensor, label: str = "") -> Unit | None:
         """The unit of `tensor`, which is the tracked parameter, its gradient or part of its state."""
-        runtime = self._runtime
-        storage = adoption.can_adopt(runtime, tensor, LEAST_BYTES)
-        if storage is None:
-            return None
-        member = adoption.adopt(runtime, tensor, storage, tracked.name + label, self.unit(tracked, kind))
-        member.rest()
-        return member.unit
+        runtime, unit = self._runtime, None
+        for part in reversed(parts_of(tensor)):
+            if (storage := adoption.can_adopt(runtime, part, LEAST_BYTES)) is not None:
+                member = adoption.adopt(
+                    runtime, part, storage, tracked.name + label, self.unit(tracked, kind)
+                )
+                member.rest()
+                unit = member.unit
+        return unit
 
     def adopt_gradient(self, tracked: Tracked, parameter: Tensor) -> Unit | None:
         gradient = parameter.grad

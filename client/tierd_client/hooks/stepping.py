@@ -18,15 +18,47 @@ Update = Callable[[Tensor, Tensor, State], None]
 MASTER = "master"
 
 
+class _Overrides:
+    """bitsandbytes keeps settings for single parameters by their positions, which differ in a part."""
+
+    def __init__(self, optimizer: Any) -> None:
+        if not optimizer.initialized:
+            optimizer.check_overrides()
+        self._manager = optimizer.mng
+        self._settings = {
+            id(parameter): self._manager.index2config[number, index]
+            for number, group in enumerate(optimizer.param_groups)
+            for index, parameter in enumerate(group["params"])
+            if (number, index) in self._manager.index2config
+        }
+
+    @staticmethod
+    def of(optimizer: Optimizer) -> "_Overrides | None":
+        return _Overrides(optimizer) if hasattr(getattr(optimizer, "mng", None), "index2config") else None
+
+    @contextlib.contextmanager
+    def only_for(self, parameters: Sequence[Tensor]) -> Iterator[None]:
+        whole, settings = self._manager.index2config, self._settings
+        self._manager.index2config = {
+            (0, i): settings[id(p)] for i, p in enumerate(parameters) if id(p) in settings
+        }
+        try:
+            yield
+        finally:
+            self._manager.index2config = whole
+
+
 class Stepper:
     """Steps without the optimizer's hooks and its scheduler's count, which must fire once a step."""
 
     def __init__(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
         self.optimizer = optimizer
         self._step, self._kwargs = private.bare_step(optimizer), kwargs
+        self._overrides = _Overrides.of(optimizer)
 
     def step(self, group: Group, parameters: Sequence[Tensor]) -> None:
-        with self._narrowed(group, parameters):
+        overrides = self._overrides.only_for(parameters) if self._overrides else contextlib.nullcontext()
+        with self._narrowed(group, parameters), overrides:
             self._step(self.optimizer, **self._kwargs)
 
     def update(self, group: Group, parameter: Tensor, value: Tensor, gradient: Tensor, state: State) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from tierd import __version__
+from tierd.errors import SettingError
 from tierd_client import private, shield
-from tierd_client.hooks import checkpoints, exports, ops
+from tierd_client.hooks import checkpoints, exports, ops, regions
 from tierd_client.hooks.activations import Activations
 from tierd_client.hooks.blocks import Blocks
 from tierd_client.hooks.gradients import Gradients
@@ -21,6 +22,7 @@ from tierd_client.hooks.state import ModelState, Tracked
 from tierd_client.runtime import Runtime
 
 _MOST_EVENTS = 10_000
+NEEDS_OPTIMIZER = "step_in_backward=True needs the optimizer: pass it to attach."
 
 
 class Training:
@@ -40,10 +42,12 @@ class Training:
         self.modules = Modules(runtime, self.state, self._activations, self._gradients, self.blocks)
         self._optimizers: list[OptimizerHooks] = []
         self._stepped: set[OptimizerHooks] = set()
+        self._is_listening = False
         self._called: set[int] = set()
         self._outline: list[Hashable] = []
         self._undo = undo = ExitStack()
 
+        private.never_compile(self._on_any_step, self._activations.pack, self._activations.unpack)
         self.modules.before_pass = self._before_pass
         options = runtime.options
         runtime.pacer.repertoire.describe(
@@ -60,21 +64,20 @@ class Training:
         for patch in (checkpoints.STATE_DICT, *exports.patches(runtime.device)):
             undo.enter_context(patch)
         undo.enter_context(register_optimizer_step_post_hook(self._on_any_step))
-        undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self.modules.enter))
-        undo.enter_context(
-            nn.modules.module.register_module_forward_hook(self.modules.leave, always_call=True)
-        )
 
     def add(self, models: list[nn.Module], optimizers: list[Optimizer]) -> None:
         runtime = self._runtime
         with runtime.shield, private.unguarded():
-            private.load_meta_kernels()
+            if not self._is_listening:  # Not earlier: it imports much of torch, which `put` does not need.
+                self._undo.enter_context(regions.listening(self.modules))
+                self._is_listening = True
             for model in models:
                 self.modules.add(model)
             for optimizer in optimizers:
                 if any(hooks.ref() is optimizer for hooks in self._optimizers):
                     continue
                 hooks = OptimizerHooks(runtime, self.state, self._gradients, optimizer, len(self._optimizers))
+                hooks.before_step = self._between_steps
                 hooks.on_step = functools.partial(self._on_step, hooks)
                 hooks.install(optimizer, self._undo)
                 checkpoints.OptimizerCheckpoints(runtime, self.state).install(optimizer, self._undo)
@@ -94,6 +97,8 @@ class Training:
         self._undo.close()
 
     def _consume(self, tracked: Tracked, parameter: Tensor) -> bool:
+        if not self._optimizers:
+            raise SettingError(NEEDS_OPTIMIZER)
         return any(hooks.consume(tracked, parameter) for hooks in self._optimizers)
 
     def _before_pass(self, site: int) -> None:
@@ -107,10 +112,15 @@ class Training:
             self._end_step(counts=True)
         elif site in self._called and not trained and not self._activations.saved_any:
             self._end_step(counts=not self._optimizers)
-        if not runtime.pacer.is_open:
-            runtime.share.between_steps()
+        if runtime.pacer.is_open and runtime.share.must_yield:  # Some loops never end a step.
+            runtime.share.between_passes()
+        self._between_steps()
         self._called.add(site)
         self._note((site, torch.is_grad_enabled()))
+
+    def _between_steps(self) -> None:
+        if not self._runtime.pacer.is_open:
+            self._runtime.share.between_steps()
 
     def _on_any_step(self, *_: object) -> None:
         if not self._optimizers:

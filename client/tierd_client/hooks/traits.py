@@ -20,7 +20,9 @@ from tierd_client.units import tensors_in
 
 _GRADIENT_SCALES = (1e-3, 1.0, 1e3, 1.0) * 3
 """One for each step of a trial, so that clipping by a global norm shows."""
-_PIECE = 64
+_PIECE, _LARGE_PIECE = 64, 8192
+_TABLE = 4096
+"""A tensor of the optimizer's own that is no larger is copied for a trial."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,11 @@ class Traits:
 
 
 def find(optimizer: Optimizer, kwargs: dict[str, Any], device: Device, *, with_closure: bool) -> Traits:
-    def attempt(how: Callable[["_Trial"], None]) -> "_Trial | None":
+    def attempt(how: Callable[["_Trial"], None], piece: int = _PIECE) -> "_Trial | None":
         restore_random = device.save_random()
         try:
             with warnings.catch_warnings(action="ignore"):
-                trial = _Trial(optimizer, kwargs, with_closure)
+                trial = _Trial(optimizer, kwargs, with_closure, piece)
                 trial.run(how)
             trial.drew_random = restore_random()
         except torch.OutOfMemoryError:  # Which says nothing about the optimizer.
@@ -56,6 +58,14 @@ def find(optimizer: Optimizer, kwargs: dict[str, Any], device: Device, *, with_c
     per_parameter = parts is not None and _same(whole.outcome(), parts.outcome())
     pieces = attempt(_Trial.in_pieces) if per_parameter and not whole.drew_random else None
     element_wise = pieces is not None and _same(whole.outcome(), pieces.outcome())
+    if element_wise:  # Quantized state starts only at some size, and has a scale for each block.
+        large = attempt(_Trial.whole, _LARGE_PIECE)
+        element_wise = large is not None and all(
+            tensor.numel() == 1 or tensor.shape == parameter.shape
+            for parameter in large.all
+            for tensor in tensors_in(large.twin.state.get(parameter, {}).values())
+        )
+        whole = large or whole
     # Smaller entries, such as Adafactor's factors, are nothing beside a parameter of real size.
     state_bytes = sum(
         tensor.nbytes
@@ -67,7 +77,8 @@ def find(optimizer: Optimizer, kwargs: dict[str, Any], device: Device, *, with_c
 
 
 class _Trial:
-    def __init__(self, optimizer: Optimizer, kwargs: dict[str, Any], with_closure: bool) -> None:
+    def __init__(self, optimizer: Optimizer, kwargs: dict[str, Any], with_closure: bool, piece: int) -> None:
+        self._piece = piece
         self._generator = torch.Generator().manual_seed(0)
         self._kwargs, self._with_closure = kwargs, with_closure
         self.closure_calls = 0
@@ -77,14 +88,14 @@ class _Trial:
         # The real parameters, and whatever else is large, must be neither copied nor stepped.
         memo: dict[int, Any] = {id(optimizer): twin}
         for tensor in private.tensors_within([v for name, v in vars(optimizer).items() if name != "state"]):
-            if tensor.numel() > _PIECE or isinstance(tensor, torch.nn.Parameter):
-                memo[id(tensor)] = self._tiny(tensor.dim(), tensor.dtype, tensor.device, 0)
+            if tensor.numel() > _TABLE or isinstance(tensor, torch.nn.Parameter):
+                memo[id(tensor)] = self._tiny(tensor.dim(), tensor.dtype, tensor.device, 2 * _PIECE)
         groups = []
         for group in optimizer.param_groups:
             kinds = dict.fromkeys(
                 (p.dim(), p.dtype, p.device) for p in group["params"] if _can_learn(p.dtype)
             )
-            tiny = [self._tiny(*kind, which) for kind in kinds for which in range(2)]
+            tiny = [self._tiny(*kind, length) for kind in kinds for length in (2 * _PIECE, 3 * piece)]
             memo[id(group["params"])] = tiny
             groups.append(
                 {**copy.deepcopy({k: v for k, v in group.items() if k != "params"}), "params": tiny}
@@ -99,15 +110,15 @@ class _Trial:
                 setattr(twin, name, copy.deepcopy(value, memo))
         self.all = [parameter for group in groups for parameter in group["params"]]
 
-    def _tiny(self, dim: int, dtype: torch.dtype, device: torch.device, which: int) -> Tensor:
-        shape = (*[2] * (dim - 1), _PIECE * (2 + which))[-dim:] if dim else ()
+    def _tiny(self, dim: int, dtype: torch.dtype, device: torch.device, length: int) -> Tensor:
+        shape = (*[2] * (dim - 1), length)[-dim:] if dim else ()
         return torch.nn.Parameter(self._random(shape, dtype, device), requires_grad=_can_learn(dtype))
 
     def _random(self, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.randn(shape, generator=self._generator, device="cpu").to(device, dtype)
 
     def run(self, how: Callable[["_Trial"], None]) -> None:
-        for scale in _GRADIENT_SCALES:
+        for scale in _GRADIENT_SCALES if self._piece == _PIECE else _GRADIENT_SCALES[:1]:
             for index, parameter in enumerate(self.all, start=1):
                 parameter.grad = self._random(parameter.shape, parameter.dtype, parameter.device) * (
                     scale * index

@@ -1,0 +1,143 @@
+"""Why a job is slow or large: what stalled, what cannot leave, and which setting would help.
+
+Call it under the shield. Each function gives rows for the table of `Job.report`.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from tierd.sizes import MIB, format_size
+from tierd.status import JobStatus
+from tierd_client import private
+from tierd_client.hooks.state import size_of
+from tierd_client.hooks.training import Training
+from tierd_client.options import OFFLOADS
+from tierd_client.runtime import Runtime
+from tierd_client.sharing.needs import ROOM_BYTES
+from tierd_client.subclasses import parts_of
+from tierd_client.units import LEAST_BYTES, Kind, Member
+
+Row = tuple[str, str]
+_NAMES = {kind: name for name, kind in OFFLOADS.items()} | {
+    Kind.OPTIMIZER: "optimizer state",
+    Kind.OTHER: "other tensors",
+}
+_NOTABLE_SHARE = 0.05
+_MOST_CAUSES = 3
+
+
+def rows(runtime: Runtime, training: Training, status: JobStatus) -> list[Row]:
+    stalls = [f"{status.stall_seconds:.2f} s{_share_of_steps(runtime, status)}", *_stalls(runtime)]
+    parts = {
+        "stalled": stalls,
+        "stays": [*_stuck(runtime, training)],
+        "try": [*_advice(runtime, training, status)],
+    }
+    return [
+        ("" if index else head, line) for head, lines in parts.items() for index, line in enumerate(lines)
+    ]
+
+
+def _share_of_steps(runtime: Runtime, status: JobStatus) -> str:
+    seconds = runtime.pacer.steps.total_seconds
+    return f", beside {seconds:.2f} s of steps" if seconds and status.stall_seconds else ""
+
+
+def _stalls(runtime: Runtime) -> Iterator[str]:
+    stalls, groups = runtime.residency.stalls, defaultdict[tuple[bool, str], dict[str, float]](dict)
+    for cause, seconds in stalls.seconds_by_cause.items():
+        groups[cause.is_fetch, cause.kind][cause.name] = seconds
+    ranked = sorted(groups.items(), key=lambda group: -sum(group[1].values()))
+    for (is_fetch, kind), by_name in ranked[:_MOST_CAUSES]:
+        if (seconds := sum(by_name.values())) >= max(0.005, _NOTABLE_SHARE * stalls.total_seconds):
+            verb, worst = "fetching" if is_fetch else "evicting", max(by_name, key=by_name.__getitem__)
+            yield f"{seconds:.2f} s {verb} {_NAMES[Kind(kind)]}; most for {worst} ({by_name[worst]:.2f} s)"
+
+
+def _stuck(runtime: Runtime, training: Training) -> Iterator[str]:
+    found, examples = Counter[str](), dict[str, str]()
+    members = [member for unit in runtime.roster.units for member in unit.members if not member.away]
+    stuck = [(member.name, member.nbytes, _why_member_stays(member)) for member in members]
+    for name, tensor in _model_state(training):
+        for part in parts_of(tensor):
+            if size_of(part) >= LEAST_BYTES and not runtime.member(part):
+                stuck.append((name, size_of(part), _why_unmanaged(runtime, part)))
+    for name, nbytes, reason in stuck:
+        if reason:
+            found[reason] += nbytes
+            examples.setdefault(reason, name)
+    for reason, nbytes in found.most_common():
+        yield f"{format_size(nbytes)} {reason}, such as {examples[reason]}"
+
+    traces = [script.recording.trace for script in runtime.pacer.repertoire.scripts]
+    now_bytes = runtime.budget.used_bytes() - runtime.residency.resident_bytes
+    most_bytes = max([now_bytes, *(max(trace.unmanaged_bytes, default=0) for trace in traces)])
+    if most_bytes >= MIB:
+        owners = "Python, torch, the data" if runtime.device.is_host else "the program's own tensors"
+        yield f"up to {format_size(most_bytes)} is not the job's to move: {owners}, and ops' results"
+    if region := training.modules.largest_region:
+        yield f"{format_size(region[1])} of weights at once in {region[0]}, which is compiled"
+
+
+def _model_state(training: Training) -> Iterator[tuple[str, Tensor]]:
+    states = {id(p): state for optimizer in training.optimizers() for p, state in optimizer.state.items()}
+    for key, tracked in training.state.tracked.items():
+        if (tensor := tracked.ref()) is not None:
+            yield tracked.name, tensor
+            entries = states[key].items() if isinstance(states.get(key), dict) else ()
+            yield from ((f"{tracked.name}'s {k}", value) for k, value in entries if isinstance(value, Tensor))
+
+
+def _why_member_stays(member: Member) -> str | None:
+    if member.pinned:
+        return "is pinned, or maps a shared file"
+    if not member.unit.automatic:
+        return None if member.unit.kind is Kind.OTHER else "is left out of offload="
+    if member.unit.holds or member in member.unit.moving or member.can_leave(force=True):
+        return None
+    return "is held by another tensor, by NumPy or by another process"
+
+
+def _why_unmanaged(runtime: Runtime, tensor: Tensor) -> str | None:
+    if tensor.device != runtime.device.torch_device:
+        return None
+    if (storage := private.plain_storage(tensor)) is not None:
+        return "is shared with other processes" if private.is_shared(storage) else None
+    if type(tensor).__module__.startswith("torch.nn") or type(tensor) is Tensor:
+        return "is sparse, nested or quantized by torch"
+    return f"is in {type(tensor).__name__}, a subclass that cannot be flattened"
+
+
+def _advice(runtime: Runtime, training: Training, status: JobStatus) -> Iterator[str]:
+    budget, options, stalls = runtime.budget, runtime.options, runtime.residency.stalls
+    if status.overshoot_bytes:
+        enough = budget.limit_for(status.peak_bytes)
+        yield f"memory={_setting(enough)}, or a smaller batch, to stay within the limit"
+    if (region := training.modules.largest_region) and region[1] > budget.limit_bytes // 4:
+        yield f"compiling the blocks of {region[0]} one by one, so that its weights stream"
+    if status.stall_seconds < max(0.005, _NOTABLE_SHARE * runtime.pacer.steps.total_seconds):
+        return
+    by_kind = defaultdict[str, float](float)
+    for cause, seconds in stalls.seconds_by_cause.items():
+        by_kind[cause.kind] += seconds / stalls.total_seconds
+    if curves := [
+        script.solution.curve for script in runtime.pacer.repertoire.scripts if script.solution.curve
+    ]:
+        enough = budget.limit_for(max(curve[-1][0] for curve in curves) + ROOM_BYTES)
+        yield f"a higher memory=: at {_setting(enough)} nothing would move"
+    if by_kind[Kind.ACTIVATION] > 0.25 and not options.recompute:
+        yield "recompute=True, which runs blocks again where that is faster than moving their activations"
+    if by_kind[Kind.GRADIENT] + by_kind[Kind.OPTIMIZER] > 0.25 and not options.step_in_backward:
+        yield "step_in_backward=True, if the loop neither clips nor accumulates, so that no gradient moves"
+    if runtime.mover.host and status.written_bytes:
+        yield "a higher host_memory=, since host memory is faster than the drives"
+    if status.bandwidth_share < 1:
+        yield f"fewer jobs at once: this one has {status.bandwidth_share:.0%} of the drives' bandwidth"
+    elif status.written_bytes:
+        yield "a faster drive, or one more: `tierd serve --drive A --drive B`"
+
+
+def _setting(nbytes: int) -> str:
+    return f'"{-(-nbytes // MIB)}MiB"'

@@ -1,0 +1,43 @@
+"""What the callbacks share: the job that they adopt or make, and the figures that they log."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tierd.errors import SettingError
+from tierd_client import devices
+from tierd_client.job import Job
+from tierd_client.options import Options
+
+_LOGGED = ("device_bytes", "peak_bytes", "stall_seconds", "evicted_bytes", "fetched_bytes", "written_bytes")
+
+
+class Attendant:
+    def __init__(self, job: Job | None, options: dict[str, Any]) -> None:
+        if job is not None and not isinstance(job, Job):
+            raise SettingError(f"job must be a tierd_client.Job, not {type(job).__name__}. Name the options.")
+        if job is not None and options:
+            raise SettingError(f"Pass a job or options, not both: give {', '.join(options)} to Job().")
+        Options.parse(options)
+        self.job, self._options, self._is_own = job, options, job is None
+
+    def open(self, device: torch.device) -> Job:
+        """On the device that the framework has chosen."""
+        device = devices.resolve(device)
+        if self.job is None or (self._is_own and not self.job._runtime.active):
+            self.job = Job(**{"device": device} | self._options)
+        self.job._follow(device)
+        return self.job
+
+    def attach(self, device: torch.device, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+        self.open(device).attach(model, optimizers)
+
+    def figures(self) -> dict[str, float]:
+        """Totals but for the first two. Unlike `Job.stats`, this never waits for the daemon."""
+        if self.job is None or not self.job._runtime.active:
+            return {}
+        found = self.job._reporter.report().figures
+        return {f"tierd/{name}": getattr(found, name) for name in _LOGGED}

@@ -1,0 +1,45 @@
+"""Autograd: the running backward pass, and saved-tensor hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import Tensor
+
+_C: Any = torch._C
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def backward_id() -> int:
+    return int(_C._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass ends, unless that is by an exception."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def push_saved_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> bool:
+    """Only where no others are active: checkpointing and `torch.func` need to see what is saved."""
+    autograd = _C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled() or autograd._top_saved_tensors_default_hooks(True):
+        return False
+    autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return True
+
+
+def pop_saved_hooks(pack: Callable[[Tensor], Any]) -> None:
+    top = _C._autograd._top_saved_tensors_default_hooks(True)
+    if top and top[0] == pack:
+        _C._autograd._pop_saved_tensors_default_hooks()
+
+
+def leaf_before_cast(tensor: Tensor) -> Tensor | None:
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)

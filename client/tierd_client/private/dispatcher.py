@@ -1,0 +1,106 @@
+"""The dispatcher: what an op does to its arguments, and seeing each op."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import Tensor
+
+from tierd.errors import TierdError
+from tierd_client.private.dynamo import never_compile
+
+_C: Any = torch._C
+
+
+def load_meta_kernels() -> None:
+    """Their first use imports this. In a forward pass, that would tie its tensors in a cycle of frames."""
+    importlib.import_module("torch._dynamo")
+
+
+@functools.cache
+def op_effects(op: Any) -> tuple[bool, tuple[int, ...]]:
+    """Whether an op returns new tensors, and the positions of the arguments that it writes."""
+    schema = op._schema
+    creates = any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns)
+    written = (
+        i for i, a in enumerate(schema.arguments) if a.alias_info is not None and a.alias_info.is_write
+    )
+    return creates and op.namespace == "aten", tuple(written)
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call changes, with the statistics and cuDNN state that its schema leaves out."""
+    found: list[Any] = []
+    for position, name in _written_arguments(op):
+        value = args[position] if position < len(args) else kwargs.get(name)
+        found += value if isinstance(value, list | tuple) else [value]
+    if found and (flag := _training_flag(op)) is not None and not args[flag]:
+        return []
+    return [value for value in found if isinstance(value, Tensor)]
+
+
+@functools.cache
+def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    names = [argument.name for argument in op._schema.arguments]
+    unmarked = () if "backward" in op.__name__ else ("running_mean", "running_var", "dropout_state")
+    return tuple((i, name) for i, name in enumerate(names) if i in op_effects(op)[1] or name in unmarked)
+
+
+@functools.cache
+def _training_flag(op: Any) -> int | None:
+    """Its position, for an op that writes only statistics, and those only in training."""
+    names = [argument.name for argument in op._schema.arguments]
+    return names.index("training") if "training" in names and not op_effects(op)[1] else None
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Inside, an op is just its kernel, whatever autocast, inference mode or vmap is in force outside."""
+    batching = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode")))
+    with torch.inference_mode(False), _C._DisableAutocast(), _C._DisableFuncTorch(), batching:
+        yield
+
+
+_PASSED_THROUGH = ("detach", "alias", "lift_fresh", "view", "t", "transpose.int", "expand", "slice.Tensor")
+"""Views take no memory. The first three must not reach Python: subclasses are made from their results."""
+
+
+class Interposer:
+    """Calls `handler(op, args, kwargs)` in place of each op, on the threads where it is turned on.
+
+    A `TorchDispatchMode` would do the same, but torch takes other formulas for some ops under one (the
+    gradients of `prod` and `cumprod`, for example), and their bits differ. A fallback kernel on a spare
+    dispatch key changes no choice.
+    """
+
+    keys = _C.DispatchKeySet(_C.DispatchKey.Undefined)
+    """Those that interposers have taken."""
+
+    def __init__(self, handler: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        keys = {name: _C._parse_dispatch_key(name) for name in ("Fake", "DeferredInit")}
+        spare = [
+            n for n, key in keys.items() if key is not None and not _C._dispatch_has_backend_fallback(key)
+        ]
+        if not spare:
+            raise TierdError(f"torch {torch.__version__} has no spare dispatch key. Install torch 2.13.")
+        self._key = keys[spare[0]]
+        key_set = _C.DispatchKeySet(self._key)
+        Interposer.keys |= key_set
+
+        def fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with _C._ExcludeDispatchKeyGuard(key_set):
+                return handler(op, args, kwargs)
+
+        never_compile(fallback)
+        self._library = torch.library.Library("_", "IMPL")
+        self._library.fallback(fallback, spare[0])
+        self._views = torch.library.Library("aten", "IMPL")
+        for name in _PASSED_THROUGH:
+            self._views.impl(name, torch.library.fallthrough_kernel, spare[0])
+
+    def turn(self, on: bool) -> None:
+        _C._dispatch_tls_set_dispatch_key_included(self._key, on)

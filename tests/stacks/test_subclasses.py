@@ -1,0 +1,162 @@
+"""Quantized weights and state, and other tensor subclasses."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
+
+from tests.client.harness import (
+    DEVICE,
+    assert_same_bits,
+    bits,
+    mlp,
+    new_job,
+    squeeze,
+    train,
+)
+from tierd_client.hooks import traits
+
+
+class Opaque(torch.Tensor):
+    """Keeps its values in another tensor, as wrappers of quantized and sharded weights do."""
+
+    def __new__(cls, inner):
+        return cls._make_wrapper_subclass(
+            cls, inner.shape, inner.stride(), dtype=inner.dtype, device=inner.device
+        )
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        plain_args, plain_kwargs = tree_map_only(cls, lambda t: t.inner, (args, kwargs or {}))
+        result = func(*plain_args, **plain_kwargs)
+        if not func.is_view:
+            return result
+        return return_and_correct_aliasing(func, args, kwargs or {}, tree_map_only(torch.Tensor, cls, result))
+
+
+class Flat(Opaque):
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Flat(inner["inner"])
+
+
+def frozen_behind_one_layer(make):
+    model = mlp(512, 4)
+    for layer in model[2::2]:
+        make(layer)
+    return model, torch.optim.AdamW(model[0].parameters())
+
+
+def wrap(kind):
+    return lambda layer: setattr(layer, "weight", nn.Parameter(kind(layer.weight.data), requires_grad=False))
+
+
+def run(job, make):
+    """Returns the bits, and where the last frozen weight is between the two passes."""
+    torch.manual_seed(0)
+    model, optimizer = frozen_behind_one_layer(make)
+    places = []
+    if job:
+        job.attach(model, optimizer)
+        model[-1].register_forward_hook(lambda *_: places.append(job.where(model[2].weight)))
+    return bits([train(model, optimizer, width=512), model[0], model[4].weight.sum()]), set(places)
+
+
+class KeepsAView(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.kept = None, weight.t()
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.kept[1].t(), None
+
+
+class Keeper(nn.Linear):
+    def forward(self, x):
+        return KeepsAView.apply(x, self.weight).view_as(x) + self.bias
+
+
+def keep(layer):
+    layer.requires_grad_(False).__class__ = Keeper
+
+
+@pytest.mark.parametrize("make", [wrap(Flat), keep], ids=["flattened", "kept on ctx"])
+def test_weights_that_no_saved_tensor_hook_sees_as_plain_ones_stream(make):
+    expected, _ = run(None, make)
+    with squeeze(new_job()) as job:
+        found, places = run(job, make)
+        assert found == expected and "device" not in places
+        assert job.stats()["written_bytes"] < job.stats()["evicted_bytes"]
+
+
+def test_a_subclass_that_cannot_be_flattened_stays_and_the_report_says_so():
+    expected, _ = run(None, wrap(Opaque))
+    with squeeze(new_job()) as job:
+        torch.manual_seed(0)
+        model, optimizer = frozen_behind_one_layer(wrap(Opaque))
+        job.attach(model, optimizer)
+        assert bits([train(model, optimizer, width=512), model[0], model[4].weight.sum()]) == expected
+    assert "3 MiB is in Opaque, a subclass that cannot be flattened, such as 2.weight" in job.report()
+
+
+@pytest.mark.on("cpu", "cuda")
+@pytest.mark.parametrize("nested", [False, True])
+def test_4_bit_weights_and_their_scales_stream_and_are_written_once(nested):
+    import bitsandbytes as bnb
+
+    def run(job=None):
+        torch.manual_seed(0)
+        frozen = [
+            bnb.nn.Linear4bit(1536, 1536, False, compress_statistics=nested, quant_type="nf4")
+            for _ in range(2)
+        ]
+        model = nn.Sequential(nn.Linear(16, 1536), *frozen).to(DEVICE)
+        optimizer = torch.optim.AdamW(model[0].parameters())
+        if job:
+            job.attach(model, optimizer)
+        losses = train(model, optimizer, 2, rows=4, width=16)
+        if job:
+            before, weight = job.stats(), frozen[0].weight
+            assert job.where(weight) == job.where(weight.quant_state.absmax) != "device"
+        losses += train(model, optimizer, 1, rows=4, width=16)
+        if job:
+            after = job.stats()
+            assert after["written_bytes"] - before["written_bytes"] < weight.nbytes
+            assert after["fetched_bytes"] - before["fetched_bytes"] > 2 * weight.nbytes
+        return bits([losses, model])
+
+    expected = run()
+    assert run(squeeze(new_job())) == expected
+
+
+@pytest.mark.on("cpu", "cuda")
+def test_8_bit_state_streams_with_the_settings_of_single_parameters(monkeypatch):
+    import bitsandbytes as bnb
+
+    def build():
+        monkeypatch.setattr(bnb.optim.GlobalOptimManager, "_instance", None)
+        model = mlp(512, 3)
+        bnb.optim.GlobalOptimManager.get_instance().register_module_override(
+            model[2], "weight", {"optim_bits": 32}
+        )
+        return model, bnb.optim.AdamW8bit(model.parameters())
+
+    def loop(model, optimizer):
+        losses = train(model, optimizer, 3, width=512)
+        kinds = [optimizer.state[layer.weight]["state1"].dtype for layer in model[::2]]
+        assert kinds == [torch.uint8, torch.float32, torch.uint8]
+        return losses
+
+    assert_same_bits(build, loop)
+    job = new_job()
+    found = traits.find(build()[1], {}, job._runtime.device, with_closure=False)
+    assert found.per_parameter and not found.element_wise and found.state_ratio < 1
