@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tierd.drive.disks import pick_drive
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["USE_HUB_KERNELS"] = "NO"  # On a GPU, transformers would look for kernels to download.
+sys.modules["kernels"] = None  # And so would bitsandbytes on a CPU.
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers whose threads outnumber the cores slow one another tenfold.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 collect_ignore = ["gpu" if TEST_DEVICE == "cpu" else "tierd"]

@@ -10,7 +10,7 @@ from tierd_client import adoption, private
 from tierd_client.movers.homes import HOST, NVME
 from tierd_client.runtime import Runtime
 from tierd_client.subclasses import parts_of
-from tierd_client.units import Kind, Member, Unit
+from tierd_client.units import LEAST_BYTES, Kind, Member, Unit
 
 Subject = Tensor | nn.Module
 Place = Literal["device", "host", "nvme", "mixed"]
@@ -93,11 +93,16 @@ def _place(member: Member | None) -> Place:
 
 def _tensors(subject: Subject) -> list[Tensor]:
     if isinstance(subject, Tensor):
-        return parts_of(subject)
+        return _parts(subject)
     if isinstance(subject, nn.Module):
         tensors = filter(_has_bytes, (*subject.parameters(), *subject.buffers()))
-        return [part for tensor in tensors for part in parts_of(tensor)]
+        return [part for tensor in tensors for part in _parts(tensor)]
     raise SettingError(f"Expected a tensor or a module, not {type(subject).__name__}.")
+
+
+def _parts(tensor: Tensor) -> list[Tensor]:
+    """Without the small tables of a quantized weight, which stay."""
+    return [part for part in parts_of(tensor) if part is tensor or part.nbytes >= LEAST_BYTES] or [tensor]
 
 
 def _has_bytes(tensor: Tensor) -> bool:

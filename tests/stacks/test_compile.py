@@ -70,6 +70,7 @@ def compare(compiled, backend="aot_eager", breaks=False, attach_first=False, **o
         if job and not attach_first:
             job.attach(*parts)
         losses = train(call, optimizer, 5, before_step=lambda _: counts.append(counter.frame_count))
+        optimizer.zero_grad()
         with torch.no_grad():
             losses.append(call(randn(64, 128)))
         return bits([losses, parts]), counts, counter.frame_count, counter.op_count

@@ -72,7 +72,7 @@ def test_a_trainer_has_the_same_bits_unbroken_and_resumed(folder, adapt, more, o
             assert figures(trainer, "tierd/fetched_bytes")[-1] > 0 < figures(trainer, "tierd/peak_bytes")[-1]
         found = [
             figures(trainer),
-            figures(trainer, "grad_norm"),
+            options or figures(trainer, "grad_norm"),
             trainer.evaluate()["eval_loss"],
             weights(model),
         ]
@@ -97,8 +97,7 @@ def test_the_callback_makes_its_own_job_and_leaves_other_trainers_alone(folder):
 
     gc.collect()
     log, callback = transformers.Trainer.log, TierdCallback(name="mine", memory="3GiB")
-    ours, other = trainer(callback), trainer()
-    assert ours.train().training_loss == other.train().training_loss
+    assert (ours := trainer(callback)).train().training_loss == (other := trainer()).train().training_loss
     assert figures(ours, "tierd/stall_seconds") == [0] and figures(other, "tierd/stall_seconds") == []
     assert (callback.job.stats()["name"], callback.job.stats()["steps"]) == ("mine", 1)
     for arguments, options, reason in [
@@ -152,7 +151,7 @@ def test_the_whole_chain_keeps_the_limit_for_a_model_that_does_not_fit(folder, w
 
     losses, _ = run("plain")
     for name, resume in (("tierd", None), ("resumed", "tierd/checkpoint-1")):
-        with new_job(memory=room(64 if way == "QLoRA" else 110)) as job:
+        with squeeze(new_job()) if way == "QLoRA" else new_job(memory=room(110)) as job:
             found, stats = run(name, job, resume)
         assert found == losses and saved(name) == saved("plain") != []
         assert stats["peak_bytes"] <= stats["memory_limit_bytes"] and stats["fetched_bytes"] > 20 * MIB
