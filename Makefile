@@ -54,3 +54,4 @@ bench: $(READY)
 	$(BIN)/python -m bench.drive
 	$(BIN)/python -m bench.drives
 	$(BIN)/python -m bench.training
+	$(BIN)/python -m bench.pretrained

@@ -115,8 +115,9 @@ def test_the_interpreter_exits_quietly_with_transfers_in_flight():
 
 
 def test_importing_the_client_imports_no_framework():
-    source = "import sys, tierd_client; print({'transformers', 'fastapi'} & set(sys.modules))"
-    assert output_of(source) == "set()\n"
+    source = "import sys, tierd_client; print(set(sys.argv) & set(sys.modules))"
+    names = "transformers", "fastapi", "lightning", "accelerate", "peft", "trl", "bitsandbytes"
+    assert output_of(source, *names) == "set()\n"
 
 
 @pytest.mark.timeout(600)

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import sys
 import uuid
 from types import SimpleNamespace
 
@@ -190,6 +191,10 @@ def _properties(device):
         pci_domain_id=0,
         pci_bus_id=0xA0 + number,
         pci_device_id=0,
+        multi_processor_count=1,
+        clock_rate=1,
+        memory_clock_rate=1,
+        memory_bus_width=1,
     )
 
 
@@ -227,7 +232,9 @@ def install():
     streams = importlib.reload(torch.cuda.streams)
     cuda = torch.cuda
     cuda.Stream, cuda.ExternalStream, cuda.Event = streams.Stream, streams.ExternalStream, streams.Event
-    cuda._exchange_device = cuda._maybe_exchange_device = Functions._cuda_exchangeDevice
+    cuda._exchange_device = Functions._cuda_exchangeDevice
+    cuda._maybe_exchange_device = lambda device: cuda._exchange_device(device)  # Dynamo tells the two apart.
+    sys.modules["torch._inductor.cudagraph_trees"] = SimpleNamespace(reset_cudagraph_trees=lambda: None)
     cuda._cudart, cuda._get_device_properties, cuda._initialized = Runtime, _properties, True
     cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     cuda.default_generators = (torch.default_generator,) * native.DEVICES

@@ -23,9 +23,10 @@ def llama(width=128, layers=2):
 
 
 def tokenizer():
-    from tokenizers import Tokenizer, models
+    from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = Tokenizer(models.WordLevel({str(number): number for number in range(256)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="0", bos_token="1", eos_token="2"
     )

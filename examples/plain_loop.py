@@ -1,0 +1,33 @@
+"""Fine-tune a language model on a text file, in a loop of your own."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tierd_client
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="distilbert/distilgpt2")
+parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
+parser.add_argument("--memory", default="1500MiB")
+parser.add_argument("--steps", type=int, default=5)
+arguments = parser.parse_args()
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(arguments.text.read_text()).input_ids)
+windows = tokens.unfold(0, 128, 1)
+model = AutoModelForCausalLM.from_pretrained(arguments.model).to(device).train()
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+job = tierd_client.attach(model, optimizer, memory=arguments.memory)  # The one line.
+
+for step in range(arguments.steps):
+    batch = windows[torch.randint(len(windows), (2,))].to(device)
+    loss = model(input_ids=batch, labels=batch).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(f"step {step}: loss {loss.item():.3f}")
+print(job.report())
