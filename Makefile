@@ -55,3 +55,4 @@ bench: $(READY)
 	$(BIN)/python -m bench.drives
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.pretrained
+	$(BIN)/python -m bench.workers

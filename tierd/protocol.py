@@ -29,6 +29,7 @@ HOST = "host"
 """The place of a lease on host memory. Any other place is a drive's path."""
 
 Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
+Id = Annotated[str, Field(pattern=r"^[0-9A-Za-z_-]{1,64}$")]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,16 @@ class Standing:
     """Other than device memory."""
     lacks_space: bool = False
     """It waits for drive space, and so will give none back."""
+    halted_after: Bytes | None = None
+    """For a rank that has heard of its suspension, the passes that it has begun. See Note [Lockstep]."""
+
+
+@dataclass(frozen=True)
+class Rank:
+    group: Id
+    number: Bytes
+    world_size: Bytes
+    local_size: Annotated[int, Field(ge=1, le=1 << 62)] = 1
 
 
 @dataclass(frozen=True)
@@ -77,7 +88,7 @@ class DriveUse:
 class Hello:
     """A job joins, or rejoins with the id that it had. The answer is `Welcome`."""
 
-    id: Annotated[str, Field(pattern=r"^[0-9A-Za-z_-]{1,64}$")]
+    id: Id
     name: Name
     device: Name
     memory: Limit | None
@@ -91,6 +102,7 @@ class Hello:
     standing: Standing = Standing()
     is_suspended: bool = False
     is_rejoining: bool = False
+    rank: Rank | None = None
     type: Literal["hello"] = "hello"
 
 
@@ -117,6 +129,8 @@ class Terms:
     must_pace_writes: bool
     is_bandwidth_rationed: bool
     drives: tuple[DriveTerms, ...]
+    last_pass: int | None = None
+    """Of a suspended group, once all its ranks have halted."""
     type: Literal["terms"] = "terms"
 
 

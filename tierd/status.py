@@ -95,12 +95,25 @@ class JobFigures:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GroupStatus:
+    """The ranks of one training run that are on this machine."""
+
+    id: str
+    name: str
+    world_size: int
+    jobs: tuple[str, ...]
+    """Their ids, by rank."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class JobStatus(JobFigures):
     id: str
     name: str
     user: str
     pid: int
     device: str
+    group: str | None
+    rank: int | None
     state: JobState
     waiting_for: str | None
     memory_limit_bytes: int
@@ -119,3 +132,4 @@ class Status:
     devices: tuple[DeviceStatus, ...]
     drives: tuple[DriveStatus, ...]
     jobs: tuple[JobStatus, ...]
+    groups: tuple[GroupStatus, ...]

@@ -2,5 +2,6 @@
 
 from tierd.errors import TierdError
 from tierd_client.job import Job, attach
+from tierd_client.parallel.balanced import BalancedBatches
 
-__all__ = ["Job", "TierdError", "attach"]
+__all__ = ["BalancedBatches", "Job", "TierdError", "attach"]

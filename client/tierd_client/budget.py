@@ -41,6 +41,8 @@ class Budget:
         """False while the job holds no share. Its limit then guides evictions, and raises nothing."""
         self.ask_for: Callable[[int], bool] = lambda needed_bytes: False
         """Waits until the job may use that much. False if no wait would help."""
+        self.find_more: Callable[[], None] | None = None
+        """Adopts tensors that came about unseen, when all that is known has left."""
         self.rank: Callable[[Unit], Any] = rank_without_plan
         self.on_forced: Callable[[Unit], None] | None = None
         self.forced_bytes = 0
@@ -95,12 +97,16 @@ class Budget:
             return
         residency = self._residency
         residency.collect()
-        tried: set[Unit] = set()
+        tried, find_more = set[Unit](), self.find_more
         while True:
             if self._shortfall(nbytes + ahead_bytes) > 0 and time.monotonic() > self._next_reclaim_at:
                 self._reclaim()
             self._evict(nbytes + ahead_bytes, tried, force=False)
             self._evict(nbytes, tried, force=True)
+            if find_more and self._shortfall(nbytes) > 0:
+                find_more()
+                tried, find_more = set(), None
+                continue
             if self.free_bytes() >= nbytes or not residency.leaving:
                 return
             quick = (unit for unit in residency.leaving if unit.passage and unit.passage.copied)

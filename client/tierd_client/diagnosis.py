@@ -71,6 +71,10 @@ def _stuck(runtime: Runtime, training: Training) -> Iterator[str]:
     for reason, nbytes in found.most_common():
         yield f"{format_size(nbytes)} {reason}, such as {examples[reason]}"
 
+    replicas = (tracked.ref() for tracked in training.state.tracked.values() if tracked.is_replicated)
+    if nbytes := sum(size_of(parameter) for parameter in replicas if parameter is not None):
+        yield f"{format_size(nbytes)} of DDP's buckets, and its gradients unless they are views of those"
+
     traces = [script.recording.trace for script in runtime.pacer.repertoire.scripts]
     now_bytes = runtime.budget.used_bytes() - runtime.residency.resident_bytes
     most_bytes = max([now_bytes, *(max(trace.unmanaged_bytes, default=0) for trace in traces)])

@@ -30,7 +30,8 @@ _METADATA: set[Any] = {
 }
 _BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 """These name their tensors without reading them."""
-_EXPOSING = {Tensor.detach, torch.detach, Tensor.untyped_storage, Tensor.storage, Tensor.data_ptr}
+_DETACHING = (Tensor.detach, torch.detach)
+_EXPOSING = {*_DETACHING, Tensor.untyped_storage, Tensor.storage, Tensor.data_ptr}
 """On the CPU these hand out the window, so that `state_dict` and saving fetch nothing."""
 _DATA_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _CASTS: dict[Any, tuple[Any, ...]] = {
@@ -57,6 +58,21 @@ def dress(member: Member) -> None:
     change = put_on if member.guarded or any(cast.guarded for cast in member.cached_casts()) else take_off
     for tensor in member.wearers():
         change(tensor)
+    for tensor in member.live_wrappers() if member.wrappers else ():
+        change(tensor)
+
+
+def note_view(view: Tensor) -> list[Member]:
+    """Make a detached tensor a known alias, of the members that it returns."""
+    members = []
+    for part in private.inner_tensors(view) or [view]:
+        if member := member_of(part):
+            member.add_view(part)
+            if member.is_on_gpu and private.is_dtensor(view):
+                member.add_wrapper(view)
+            dress(member)
+            members.append(member)
+    return members
 
 
 def put_on(tensor: Tensor) -> None:
@@ -108,16 +124,17 @@ def _reduce(tensor: Tensor, protocol: int) -> Any:
 def _expose(func: Any, tensor: Tensor) -> Any:
     """The result of one of `_EXPOSING`."""
     member = member_of(tensor)
+    if member is None and private.is_dtensor(tensor):
+        member = member_of(private.inner_tensors(tensor)[0]) if func in _DETACHING else None
     if member is None or not member.is_on_gpu:
         if member:
             member.keeper.expose(member)
         with private.unguarded():
             return func(tensor)
-    if func in (Tensor.detach, torch.detach):
+    if func in _DETACHING:
         with private.unguarded():
             view = tensor.detach()
-        member.add_view(view)
-        dress(member)
+        note_view(view)
         return view
     # Savers tell tied entries of a `state_dict` by their addresses, which a fetch would recycle.
     is_entry = func is Tensor.untyped_storage and any(view is tensor for view in member.live_views())
@@ -163,6 +180,11 @@ def _touches_no_data(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[s
 
 def fetching(tensors: list[Tensor], call: Callable[[], Any]) -> Any:
     """Make `call` with `tensors` resident. They may belong to several jobs."""
+    wrappers = [tensor for tensor in tensors if type(tensor) in _originals and private.is_dtensor(tensor)]
+    inner = [part for wrapper in wrappers for part in private.inner_tensors(wrapper)]
+    for shard in filter(None, map(member_of, inner)):
+        if shard.guarded:
+            return shard.keeper.run_with(tensors, lambda: fetching(tensors, call))
     for tensor in tensors:
         if type(tensor) in _originals:
             member = member_of(tensor)

@@ -22,7 +22,7 @@ from tierd_client.monitor import Monitor
 from tierd_client.options import Options, listed
 from tierd_client.report import Reporter
 from tierd_client.runtime import Runtime
-from tierd_client.sharing import needs
+from tierd_client.sharing import needs, ranks
 from tierd_client.sharing.share import Share
 from tierd_client.sharing.steward import Steward
 from tierd_client.stored import Stored
@@ -65,6 +65,7 @@ class Job:
             *device.capacity(),
             process=process.token(),
             standing=protocol.Standing(wanted),
+            rank=ranks.own(),
         )
         with contextlib.ExitStack() as undo:
             link = launch.join(options, hello)

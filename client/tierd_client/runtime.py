@@ -52,9 +52,14 @@ class Runtime:
     def member(self, tensor: Tensor) -> Member | None:
         return self.roster.find(private.plain_storage(tensor))
 
+    def members_of(self, tensors: Iterable[Tensor]) -> list[Member]:
+        """With those inside wrappers."""
+        parts = (part for tensor in tensors for part in private.inner_tensors(tensor) or (tensor,))
+        return list(filter(None, map(self.member, parts)))
+
     def units_of(self, tensors: Iterable[Tensor]) -> list[Unit]:
         """All that an op on `tensors` may use."""
-        members = filter(None, map(self.member, tensors))
+        members = self.members_of(tensors)
         return list(dict.fromkeys(m.unit for member in members for m in (member, *member.cached_casts())))
 
     def who(self) -> str | None:
@@ -109,7 +114,7 @@ class Runtime:
             )
         with self.shield:
             self.scopes.heal()
-            members = list(filter(None, map(self.member, tensors)))
+            members = self.members_of(tensors)
             for member in members:
                 member.rest()
             scope = self.inner_scope(self.units_of(tensors))

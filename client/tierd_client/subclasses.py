@@ -8,11 +8,12 @@ _DEPTH = 3
 
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
-    """A wrapper's inner tensors. For a quantized parameter, itself and the scales in its attributes."""
+    """A wrapper's inner tensors, or a quantized parameter and its scales. Some may share a storage."""
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
         return [tensor]
     if inner := private.inner_tensors(tensor):
-        return inner
+        with private.unguarded():  # A view keeps its base, which would be an unknown alias.
+            return inner + [base for part in inner if (base := private.base(part)) is not part]
     with private.unguarded():
         is_quantized = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         return [tensor, *_held_by(tensor, _DEPTH)] if is_quantized else [tensor]

@@ -124,6 +124,8 @@ class Member:
         self.name, self.unit, self.keeper = name, unit, keeper
         self.owners: list[weakref.ref[Tensor]] = []
         self.views: list[weakref.ref[Tensor]] = []
+        self.wrappers: list[weakref.ref[Tensor]] = []
+        """DTensors. Torch takes their local tensors out past any guard, so they wear it too."""
         self.handles: set[weakref.ref[Any]] = set()
         self.resting_aliases = 0
         self.visible = False
@@ -172,6 +174,14 @@ class Member:
         known = self.live_views()
         if not any(other is tensor for other in (*known, *self.live_owners())):
             self.views = [*map(weakref.ref, known), weakref.ref(tensor)]
+
+    def live_wrappers(self) -> list[Tensor]:
+        found = (wrapper for ref in self.wrappers if (wrapper := ref()) is not None)
+        return [w for w in found if any(member_of(part) is self for part in private.inner_tensors(w))]
+
+    def add_wrapper(self, tensor: Tensor) -> None:
+        if not any(ref() is tensor for ref in self.wrappers):
+            self.wrappers = [*map(weakref.ref, self.live_wrappers()), weakref.ref(tensor)]
 
     def _still_on_storage(self, refs: list[weakref.ref[Tensor]]) -> list[Tensor]:
         if not refs:

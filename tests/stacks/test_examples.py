@@ -1,7 +1,9 @@
 """The examples, on small models in local folders."""
 
+import os
 import re
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -45,3 +47,18 @@ def test_the_example_with_a_vision_model(folder, run):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
     transformers.ResNetForImageClassification(config).save_pretrained(folder)
     run("lightning_vision")
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(
+    "name", ["ddp_balanced", "fsdp2", pytest.param("trainer_lora", marks=pytest.mark.slow)]
+)
+def test_an_example_under_torchrun(folder, name):
+    llama().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launcher, ROOT / f"examples/{name}.py", f"--model={folder}", "--memory=3GiB", "--steps=2"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"}
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and re.search(r"^steps +2, ", result.stdout, re.MULTILINE), result.stderr

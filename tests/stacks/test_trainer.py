@@ -97,7 +97,8 @@ def test_the_callback_makes_its_own_job_and_leaves_other_trainers_alone(folder):
 
     gc.collect()
     log, callback = transformers.Trainer.log, TierdCallback(name="mine", memory="3GiB")
-    assert (ours := trainer(callback)).train().training_loss == (other := trainer()).train().training_loss
+    losses = [(ours := trainer(callback)).train().training_loss, (other := trainer()).train().training_loss]
+    assert losses[0] == losses[1]
     assert figures(ours, "tierd/stall_seconds") == [0] and figures(other, "tierd/stall_seconds") == []
     assert (callback.job.stats()["name"], callback.job.stats()["steps"]) == ("mine", 1)
     for arguments, options, reason in [

@@ -87,6 +87,10 @@ def _describe(found: Status) -> str:
         for job in found.jobs
     ]
     notes = [f"{drive.path} is out of use: {drive.failure}." for drive in found.drives if drive.failure]
+    notes += [
+        f"Group {group.id} ({group.name}, {group.world_size} ranks) has here: {', '.join(group.jobs)}."
+        for group in found.groups
+    ]
     notes += [f"{job.id} waits for {job.waiting_for}." for job in found.jobs if job.waiting_for]
     return "\n\n".join(
         [

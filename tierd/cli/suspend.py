@@ -35,27 +35,28 @@ def resume(job: JobArgument, socket: SocketOption = None) -> None:
 
 def _control(
     name: str, is_suspended: bool, socket: Path | None, passing: JobState, seconds: float
-) -> JobStatus | None:
-    """The job once it has left the `passing` state, or the time is up. None if it has ended."""
+) -> list[JobStatus]:
+    """The job, or all ranks of its group, once they have left the `passing` state or the time is up."""
     with contextlib.closing(running_daemon(socket)) as connection:
         request = protocol.SuspendRequest(name.encode(errors="replace").decode(), is_suspended)
-        job: JobStatus | None = connection.ask(request, protocol.Controlled)[0].job
-        deadline = time.monotonic() + seconds
-        while job and job.state == passing and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        named, deadline = connection.ask(request, protocol.Controlled)[0].job, time.monotonic() + seconds
+        while True:
             jobs = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status.jobs
-            job = {other.id: other for other in jobs}.get(job.id)
-        return job
+            found = [j for j in jobs if (j.user, j.group or j.id) == (named.user, named.group or named.id)]
+            if all(job.state != passing for job in found) or time.monotonic() > deadline:
+                return found
+            time.sleep(_POLL_SECONDS)
 
 
-def _tell(job: JobStatus | None) -> None:
-    if job is None:
-        print("The job has ended.")
-        return
+def _tell(jobs: list[JobStatus]) -> None:
+    print("\n".join(map(_news, jobs)) or "The job has ended.")
+
+
+def _news(job: JobStatus) -> str:
     held = f"{format_size(job.device_bytes)} on its device and {format_size(job.host_bytes)} in host memory"
     news = {
         "suspended": f"is suspended. It still holds {held}",
         "suspending": "will be suspended at its next step, or once it is idle",
         "waiting": f"waits for {job.waiting_for}",
     }
-    print(printable(f"{job.name} ({job.id}) {news.get(job.state, f'is {job.state}')}."))
+    return printable(f"{job.name} ({job.id}) {news.get(job.state, f'is {job.state}')}.")

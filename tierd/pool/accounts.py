@@ -54,6 +54,11 @@ class Account:
         return f"{self.owner.uid}:{self.hello.id}"
 
     @property
+    def group(self) -> Hashable:
+        """The ranks of a run have the same. Any other job is a group of its own."""
+        return (self.owner.uid, self.hello.rank.group) if self.hello.rank else self
+
+    @property
     def process(self) -> Hashable:
         return self.owner.uid, self.hello.process or self.hello.id
 
@@ -78,7 +83,7 @@ class Account:
         return "running" if self.is_running and not self.standing.waiting_for else "waiting"
 
     def status(self) -> JobStatus:
-        state = self.state
+        state, rank = self.state, self.hello.rank
         return JobStatus(
             **vars(self.figures),
             id=self.hello.id,
@@ -86,6 +91,8 @@ class Account:
             user=self.owner.name,
             pid=self.owner.pid,
             device=self.hello.device,
+            group=rank.group if rank else None,
+            rank=rank.number if rank else None,
             state=state,
             waiting_for=self.standing.waiting_for or self.obstacle if state == "waiting" else None,
             memory_limit_bytes=self.granted_bytes,

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from tierd.pool.accounts import Account
+from tierd.pool.devices import CPU
 from tierd.pool.division import Division
 from tierd.pool.shares import Claim
 from tierd.sizes import Limit, format_size
@@ -60,7 +61,9 @@ class DeviceMemory:
         floor = max(map(self._floor_bytes, jobs))
         elastic = [job for job in jobs if job.explicit_bytes is None]
         curve = max(elastic, key=lambda job: job.floor_bytes).needs.curve if elastic else ()
-        most = max(floor, self.most_bytes) if elastic else floor
+        # A rank that waits for another in a collective cannot give way, so room is left for all of them.
+        ranks = rank.local_size if (rank := jobs[0].hello.rank) and self._device.id == CPU else 1
+        most = max(floor, self.most_bytes // ranks) if elastic else floor
         if len(running) == len(jobs):
             return Claim(jobs[0].owner.uid, floor, most, curve)
         held = max(self._stuck_bytes(jobs), *(job.granted_bytes for job in running), 0)

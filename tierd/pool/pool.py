@@ -3,11 +3,12 @@
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tierd import __version__
 from tierd.config import Settings
 from tierd.errors import AccessError, DaemonError, SettingError
-from tierd.pool import traffic
+from tierd.pool import groups, traffic
 from tierd.pool.accounts import Account, Person
 from tierd.pool.devices import CPU, Devices
 from tierd.pool.drives import Drive
@@ -51,6 +52,7 @@ class Pool:
         self._has_had_rejoins |= hello.is_rejoining
         self.devices.check(hello)
         self.accounts.append(account)
+        account.is_suspended = any(other.is_suspended for other in groups.members(self.accounts, account))
         device = self.devices.meet(hello)
         if device.id not in self._memories:
             self._memories[device.id] = DeviceMemory(device, self._settings.user_caps.device_memory)
@@ -87,8 +89,8 @@ class Pool:
         traffic.divide_writes(self.accounts, self._settings, usable)
 
     def find(self, job: str, asker: Person) -> Account:
-        """A job that `asker` controls, by its id or else by its name."""
-        named = [a for a in self.accounts if a.hello.id == job]
+        """A job that `asker` controls, by its id or else by its name. A group's first rank stands for it."""
+        named = [a for a in self.accounts if job in (a.hello.id, a.hello.rank and a.hello.rank.group)]
         named = named or [a for a in self.accounts if a.hello.name == job]
         found = [account for account in named if asker.controls_all or account.owner.uid == asker.uid]
         if not named:
@@ -98,13 +100,15 @@ class Pool:
                 f"The job {job!r} is {named[0].owner.name}'s. Only that user, root and the daemon's owner "
                 "control it."
             )
-        if len(found) > 1:
+        if len({account.group for account in found}) > 1:
             ids = ", ".join(repr(account.hello.id) for account in found)
             raise SettingError(f"{len(found)} jobs are named {job!r}. Give one of their ids: {ids}.")
         return found[0]
 
     def suspend(self, account: Account, is_suspended: bool) -> JobStatus:
-        account.is_suspended = is_suspended
+        for member in groups.members(self.accounts, account):
+            member.is_suspended = is_suspended
+            member.standing = replace(member.standing, halted_after=None)
         self.divide()
         return self._terms(account).job
 
@@ -136,6 +140,7 @@ class Pool:
             devices=devices,
             drives=drives,
             jobs=jobs,
+            groups=groups.statuses(self.accounts),
         )
 
     def _terms(self, account: Account, *, grants: bool = True) -> Terms:
@@ -150,4 +155,5 @@ class Pool:
             self.space.has_spent_its_writes(account),
             account.is_bandwidth_rationed,
             self.space.terms(account),
+            groups.last_pass(self.accounts, account),
         )

@@ -32,7 +32,7 @@ def prepare(old: Member, copy: UntypedStorage) -> Callable[[], None]:
     assert storage is not None
     member = Member(storage, old.nbytes, old.name, Unit(None, old.unit.kind, automatic=False), _KEEPER, _died)
     member.owners, member.views, member.shadow = old.owners, old.views, copy
-    member.away = member.guarded = True
+    member.wrappers, member.away, member.guarded = old.wrappers, True, True
 
     def take_over() -> None:
         MEMBERS[member.key] = member
@@ -49,8 +49,9 @@ def is_one(member: Member) -> bool:
 
 def restore(tensor: Tensor) -> None:
     """If it is a leftover."""
-    if (member := member_of(tensor)) and is_one(member):
-        _restore(member)
+    for part in private.inner_tensors(tensor) or [tensor]:
+        if (member := member_of(part)) and is_one(member):
+            _restore(member)
 
 
 def _restore(member: Member) -> None:

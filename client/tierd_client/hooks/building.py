@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from tierd_client import adoption, private
+from tierd_client.hooks import sharded
 from tierd_client.hooks.patches import Patch
 from tierd_client.hooks.state import ModelState, own_state, size_of
 from tierd_client.runtime import Runtime
@@ -84,6 +85,7 @@ def building(runtime: Runtime, state: ModelState) -> Iterator[None]:
             nbytes = size_of(tensor)
             if tensor.is_meta or nbytes < (1 if isinstance(tensor, nn.Parameter) else SMALL_BYTES):
                 return
+            modules.add(module)
             tracked = state.track(tensor, f"{type(module).__name__}.{name}")
             if unit := state.adopt(tracked, Kind.PARAMETER, tensor):
                 runtime.roster.touch(unit)
@@ -91,12 +93,27 @@ def building(runtime: Runtime, state: ModelState) -> Iterator[None]:
 
     def converting(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = original(module, *args, **kwargs)
+        with runtime.shield, private.unguarded():
+            sharded.adopt(state, module)
         for name, tensor in own_state(module):
             registered(module, name, tensor)
         return result
 
-    loads = _MappedLoads(runtime)
+    def find_more() -> None:
+        """`fully_shard` sets parameters past the hook, and distributed checkpoints make every gradient."""
+        with private.unguarded():
+            for module in list(modules):
+                for name, tensor in own_state(module):
+                    if private.is_dtensor(tensor):
+                        state.adopt(state.track(tensor, name), Kind.PARAMETER, tensor)
+            for tracked in list(state.tracked.values()):
+                if (parameter := tracked.ref()) is not None and parameter.is_leaf:
+                    state.adopt_gradient(tracked, parameter)
+
+    loads, modules = _MappedLoads(runtime), weakref.WeakSet[nn.Module]()
     with contextlib.ExitStack() as undo:
+        undo.callback(setattr, runtime.budget, "find_more", runtime.budget.find_more)
+        runtime.budget.find_more = find_more
         undo.enter_context(runtime.pacer.watching())
         undo.callback(loads.leave_files)
         undo.enter_context(Patch(torch, "load", loads.load))

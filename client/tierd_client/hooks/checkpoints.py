@@ -14,7 +14,6 @@ from tierd_client.hooks.patches import Patch
 from tierd_client.hooks.state import ModelState
 from tierd_client.hooks.stepping import MASTER
 from tierd_client.runtime import Runtime
-from tierd_client.units import member_of
 
 _READING_ROOM_BYTES = 128 * MIB
 """For the pages that a writer touches between two trims."""
@@ -32,10 +31,8 @@ def _state_dict(original: Callable[..., Any], module: torch.nn.Module, *args: An
     if not args and kwargs.get("destination") is None and not torch.compiler.is_compiling():
         keepers = set()
         for entry in result.values():
-            if isinstance(entry, Tensor) and (member := member_of(entry)):
-                member.add_view(entry)
-                guard.dress(member)
-                keepers.add(member.keeper)
+            if isinstance(entry, Tensor):
+                keepers |= {member.keeper for member in guard.note_view(entry)}
         for keeper in keepers:
             if isinstance(keeper, Runtime):
                 _make_reading_room(keeper)

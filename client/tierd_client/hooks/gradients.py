@@ -51,7 +51,7 @@ class Gradients:
             if unit := self._state.adopt_gradient(tracked, parameter):
                 runtime.use(key, unit)
                 runtime.pacer.wrote(unit)
-                if parameter.grad is not None and (member := runtime.member(parameter.grad)):
+                for member in runtime.members_of([] if parameter.grad is None else [parameter.grad]):
                     member.copy_is_current, member.resting_aliases = False, 0
 
 

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from tierd.errors import LimitError
 from tierd.sizes import format_size
 from tierd_client import private, shield
-from tierd_client.hooks import boundaries, contexts, ops
+from tierd_client.hooks import boundaries, contexts, ops, replicas, sharded
 from tierd_client.hooks.activations import Activations
 from tierd_client.hooks.blocks import Blocks
 from tierd_client.hooks.boundaries import Role
@@ -45,8 +46,8 @@ class Modules:
         gradients: Gradients,
         blocks: Blocks,
     ) -> None:
-        self.before_pass: Callable[[int], None] = lambda site: None
-        """Called when the program calls into the model, with the number of the module that it calls."""
+        self.before_pass: Callable[[nn.Module, int], None] = lambda module, site: None
+        """Called when the program calls into the model, with the module that it calls and its number."""
         self.largest_region: tuple[str, int] | None = None
         """Of those that are compiled: its name, and the bytes of its weights."""
         self._runtime, self._state = runtime, state
@@ -57,9 +58,14 @@ class Modules:
     def knows(self, module: nn.Module) -> bool:
         return self._site(module) is not None
 
+    def name_of(self, module: nn.Module) -> str | None:
+        return site.name if (site := self._site(module)) else None
+
     def add(self, model: nn.Module) -> None:
         roles = {id(m): role for m, role in boundaries.find(model)} if self._runtime.options.recompute else {}
         describe = self._runtime.pacer.repertoire.describe
+        for module in filter(private.is_sharded, model.modules()):
+            sharded.leave_gathered(self._state, module)
         for name, module in model.named_modules():
             site = self._site(module) or self._add_site(module, name or type(model).__name__)
             site.role = roles.get(id(module), site.role)
@@ -68,16 +74,18 @@ class Modules:
                 describe(own_name, tensor.shape, tensor.dtype, tensor.requires_grad)
                 full_name = f"{name}.{own_name}" if name else own_name
                 self._state.track(tensor, full_name).name = full_name
-                if member := self._runtime.member(tensor):
+                for member in self._runtime.members_of([tensor]):
                     member.name = full_name
             self._units(module, site)
             self._runtime.budget.make_room(0)
+        for module in model.modules():
+            sharded.adopt(self._state, module)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
             return
         runtime = self._runtime
-        site = self._site(module)
+        site = self._site(module) or self._wrapper_site(module)
         if not runtime.active or (site is None and runtime.scopes.top is None):
             return
         with runtime.shield, private.unguarded():
@@ -117,7 +125,11 @@ class Modules:
         with runtime.shield, private.unguarded():
             runtime.scopes.heal()
             within = dict.fromkeys(part for module in modules for part in module.modules())
-            known = [(module, site) for module in within if (site := self._site(module))]
+            known = [
+                (module, site)
+                for module in within
+                if (site := self._site(module) or self._wrapper_site(module))
+            ]
             outer = runtime.scopes.top
             in_model = any(scope.site is not None for scope in runtime.scopes.stack)
             if known:
@@ -161,7 +173,7 @@ class Modules:
     def _start(self, site: _Site, module: nn.Module, *, in_model: bool) -> None:
         if not in_model and not private.in_backward():
             shield.defer_interrupts(True)
-            self.before_pass(site.number)
+            self.before_pass(module, site.number)
             if not self._runtime.pacer.is_open:
                 self._runtime.pacer.opening = site.number, module.training, torch.is_grad_enabled()
             ops.refresh()
@@ -188,7 +200,14 @@ class Modules:
         site = self._sites.get(id(module))
         return site if site is not None and site.ref() is module else None
 
+    def _wrapper_site(self, module: nn.Module) -> _Site | None:
+        """For DDP, when it has wrapped the model after `attach`."""
+        is_ours = isinstance(module, DistributedDataParallel) and self.knows(module.module)
+        return self._add_site(module, type(module).__name__) if is_ours else None
+
     def _add_site(self, module: nn.Module, name: str) -> _Site:
+        if isinstance(module, DistributedDataParallel):
+            replicas.adopt(self._state, self._runtime.options, module)
         self._count += 1
         site = self._sites[id(module)] = _Site(weakref.ref(module), name, self._count)
         return site
@@ -198,6 +217,8 @@ class Modules:
         units = []
         for part in _needed_together(module):
             for name, tensor in own_state(part):
+                if self._state.gathered and tensor in self._state.gathered:
+                    continue
                 tracked = self._state.track(tensor, f"{site.name}.{name}")
                 self._gradients.hook(tracked, tensor)
                 unit = self._state.adopt(tracked, Kind.PARAMETER, tensor)

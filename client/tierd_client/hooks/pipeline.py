@@ -171,6 +171,6 @@ class Pipeline:
                 units = self._state.adopt_optimizer_state(self._optimizer, parameter)
                 for unit in [] if part.in_pieces else units:
                     runtime.pacer.wrote(unit)
-                if (member := runtime.member(parameter)) and not member.away:
+                for member in [member for member in runtime.members_of([parameter]) if not member.away]:
                     member.copy_is_current = False  # Which saves taking its digest.
                     runtime.pacer.wrote(member.unit)

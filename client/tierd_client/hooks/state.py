@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
-from tierd_client import adoption, private
+from tierd_client import adoption, guard, private
 from tierd_client.runtime import Runtime
 from tierd_client.subclasses import parts_of
 from tierd_client.units import LEAST_BYTES, PACK_BYTES, SMALL_BYTES, Kind, Unit
@@ -26,11 +27,15 @@ class Tracked:
     pack: int
     """Small parameters share one. So do their gradients, and so does their optimizer state."""
     hooks: list[RemovableHandle] = field(default_factory=list)
+    is_replicated: bool = False
+    """DDP reads and writes its gradient where no hook could fetch it, so that stays."""
 
 
 class ModelState:
     def __init__(self, runtime: Runtime) -> None:
         self.tracked: dict[int, Tracked] = {}
+        self.gathered = WeakIdKeyDictionary()
+        """FSDP2's whole parameters, which are left to it."""
         self._runtime = runtime
         self._count = 0
         self._pack, self._pack_bytes = -1, PACK_BYTES
@@ -58,13 +63,18 @@ class ModelState:
                 member = adoption.adopt(
                     runtime, part, storage, tracked.name + label, self.unit(tracked, kind)
                 )
+                if part is not tensor and private.is_dtensor(tensor):
+                    member.add_wrapper(tensor)
+                    guard.dress(member)
                 member.rest()
                 unit = member.unit
         return unit
 
     def adopt_gradient(self, tracked: Tracked, parameter: Tensor) -> Unit | None:
         gradient = parameter.grad
-        return None if gradient is None else self.adopt(tracked, Kind.GRADIENT, gradient, ".grad")
+        if gradient is None or (tracked.is_replicated and not self._runtime.member(gradient)):
+            return None
+        return self.adopt(tracked, Kind.GRADIENT, gradient, ".grad")
 
     def adopt_optimizer_state(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> list[Unit]:
         tracked = self.track(parameter, "a parameter")
@@ -104,7 +114,7 @@ def size_of(tensor: Tensor) -> int:
     if torch.nn.parameter.is_lazy(tensor):
         return 0
     with private.unguarded():
-        return tensor.numel() * tensor.itemsize
+        return sum(part.numel() * part.itemsize for part in private.inner_tensors(tensor) or [tensor])
 
 
 def own_state(module: torch.nn.Module) -> Iterable[tuple[str, Tensor]]:

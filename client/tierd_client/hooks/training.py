@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from tierd import __version__
 from tierd.errors import SettingError
 from tierd_client import private, shield
-from tierd_client.hooks import checkpoints, exports, ops, regions
+from tierd_client.hooks import checkpoints, exports, ops, regions, replicas, sharded
 from tierd_client.hooks.activations import Activations
 from tierd_client.hooks.blocks import Blocks
 from tierd_client.hooks.gradients import Gradients
@@ -61,7 +61,7 @@ class Training:
         undo.callback(self.state.remove_hooks)
         undo.callback(runtime.scopes.close_from, 0)
         undo.callback(shield.defer_interrupts, False)
-        for patch in (checkpoints.STATE_DICT, *exports.patches(runtime.device)):
+        for patch in (checkpoints.STATE_DICT, replicas.BROADCAST, *exports.patches(runtime.device)):
             undo.enter_context(patch)
         undo.enter_context(register_optimizer_step_post_hook(self._on_any_step))
 
@@ -70,6 +70,7 @@ class Training:
         with runtime.shield, private.unguarded():
             if not self._is_listening:  # Not earlier: it imports much of torch, which `put` does not need.
                 self._undo.enter_context(regions.listening(self.modules))
+                sharded.Shards(runtime, self.state, self._gradients, self.modules.name_of).install(self._undo)
                 self._is_listening = True
             for model in models:
                 self.modules.add(model)
@@ -101,9 +102,11 @@ class Training:
             raise SettingError(NEEDS_OPTIMIZER)
         return any(hooks.consume(tracked, parameter) for hooks in self._optimizers)
 
-    def _before_pass(self, site: int) -> None:
+    def _before_pass(self, module: nn.Module, site: int) -> None:
         runtime = self._runtime
         runtime.loop_thread = threading.current_thread()
+        if replicas.is_in_lockstep(module):
+            runtime.share.before_lockstep_pass()
         runtime.share.claim()
         for hooks in self._optimizers:
             hooks.ledger.before_pass()

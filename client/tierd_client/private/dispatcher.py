@@ -69,6 +69,13 @@ _PASSED_THROUGH = ("detach", "alias", "lift_fresh", "view", "t", "transpose.int"
 """Views take no memory. The first three must not reach Python: subclasses are made from their results."""
 
 
+@functools.cache
+def _op_named(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
 class Interposer:
     """Calls `handler(op, args, kwargs)` in place of each op, on the threads where it is turned on.
 
@@ -95,12 +102,20 @@ class Interposer:
             with _C._ExcludeDispatchKeyGuard(key_set):
                 return handler(op, args, kwargs)
 
-        never_compile(fallback)
+        def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+            return fallback(_op_named(name), *args, **kwargs)
+
+        never_compile(fallback, kernel)
         self._library = torch.library.Library("_", "IMPL")
         self._library.fallback(fallback, spare[0])
-        self._views = torch.library.Library("aten", "IMPL")
-        for name in _PASSED_THROUGH:
-            self._views.impl(name, torch.library.fallthrough_kernel, spare[0])
+        # Where Python dispatch is turned off, as it is for fake tensors, torch cannot call a fallback.
+        self._kernels: dict[str, Any] = {n: torch.library.Library(n, "IMPL") for n in ("aten", "prims")}
+        for name in _C._dispatch_get_all_op_names():
+            namespace, _, short = name.partition("::")
+            if namespace == "aten" and short in _PASSED_THROUGH:
+                self._kernels[namespace].impl(short, torch.library.fallthrough_kernel, spare[0])
+            elif namespace in self._kernels:
+                self._kernels[namespace].m.impl(name, spare[0], functools.partial(kernel, name), False)
 
     def turn(self, on: bool) -> None:
         _C._dispatch_tls_set_dispatch_key_included(self._key, on)

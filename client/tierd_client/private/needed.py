@@ -23,6 +23,7 @@ NEEDED = (
     "_C._nn._parse_to",
     "_C._parse_dispatch_key",
     "_C._dispatch_has_backend_fallback",
+    "_C._dispatch_get_all_op_names",
     "_C._dispatch_tls_set_dispatch_key_included",
     "_C._ExcludeDispatchKeyGuard",
     "_C.DisableTorchFunctionSubclass",

@@ -97,6 +97,11 @@ def tensors_within(value: Any) -> Iterator[Tensor]:
             yield leaf
 
 
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of nested containers, with `function` applied to their tensors."""
+    return torch.utils._pytree.tree_map_only(Tensor, function, value)
+
+
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 

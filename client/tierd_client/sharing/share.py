@@ -17,6 +17,7 @@ from tierd.sizes import DAY_SECONDS, format_size
 from tierd_client import private, process
 from tierd_client.runtime import Runtime
 from tierd_client.sharing import needs, parking
+from tierd_client.sharing.ranks import LOCKSTEP
 from tierd_client.sharing.waiting import wait_until
 
 log = logging.getLogger("tierd")
@@ -66,9 +67,10 @@ class Share:
         if floor is None:
             floor = min(self._floor_bytes(), kept or terms.most_bytes)
         found = self._appetite.needs(min(floor, terms.most_bytes))
-        return protocol.Standing(
-            found, max(kept, terms.limit_bytes), is_parked, self._waiting_for, self._lacks_space
-        )
+        with LOCKSTEP.lock:
+            halted_after = LOCKSTEP.passes if terms.is_suspended else None
+        kept = max(kept, terms.limit_bytes)
+        return protocol.Standing(found, kept, is_parked, self._waiting_for, self._lacks_space, halted_after)
 
     def overshoot_bytes(self) -> int:
         """A peak that came before the present limit says nothing about that."""
@@ -110,24 +112,42 @@ class Share:
             if self._pace_writes():
                 return
 
-    def between_passes(self) -> None:
+    def between_passes(self, *, at_rest: bool = False) -> None:
         """The process's other jobs may never take another step, so they follow their terms here too."""
         for other in process.siblings(self._runtime):
             is_idle = other.loop_thread is threading.current_thread() and other.scopes.top is None
-            if is_idle and other.share.must_yield:
+            if is_idle and other.share.must_yield and other.active:
                 with other.shield:
-                    other.share.settle()
+                    other.share.settle(at_rest=at_rest)
                     other.budget.make_room(other.budget.limit_bytes)
-        self.settle()
+        self.settle(at_rest=at_rest)
         self.claim()
 
-    def settle(self) -> None:
-        """No op may be running."""
+    def before_lockstep_pass(self) -> None:
+        """See Note [Lockstep]."""
+        link = self._link
+        while True:
+            with LOCKSTEP.lock:
+                last_pass = link.terms.last_pass
+                may_go_on = link.is_alone if last_pass is None else LOCKSTEP.passes < last_pass
+                if may_go_on or not link.terms.is_suspended:
+                    LOCKSTEP.passes += 1
+                    return
+            wait_until(
+                self._runtime,
+                lambda: link.terms.last_pass is not None or not link.terms.is_suspended or link.is_alone,
+            )
+            self.between_passes(at_rest=True)
+
+    def settle(self, *, at_rest: bool = False) -> None:
+        """No op may be running. `at_rest` is where a rank may stop."""
         runtime, terms = self._runtime, self._link.terms
         if not self._kept_bytes:
             return
         if terms.is_suspended:
-            self._park()
+            is_level = terms.last_pass is not None and LOCKSTEP.passes >= terms.last_pass
+            if (at_rest and is_level) or not (LOCKSTEP.passes and terms.job.group):
+                self._park()
             return
         if terms.limit_bytes != self._kept_bytes:
             self._take_offer(self._least_offer_bytes())

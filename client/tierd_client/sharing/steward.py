@@ -58,7 +58,7 @@ class Steward:
             runtime.scopes.heal()
             if runtime.scopes.top is None and not private.in_backward():
                 try:
-                    runtime.share.settle()
+                    runtime.share.settle(at_rest=True)
                 except Exception as error:  # The program has nothing to do with it.
                     log.warning("tierd: the job could not give its memory back: %s", error)
 

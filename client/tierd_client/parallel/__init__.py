@@ -1,0 +1,1 @@
+"""Spreading one model's work over several workers, threads or devices."""

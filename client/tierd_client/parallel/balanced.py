@@ -1,0 +1,145 @@
+"""`BalancedBatches`: a batch sampler that gives faster workers more samples. See docs/workers.md."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import Sampler
+
+from tierd.errors import SettingError
+from tierd_client import private
+from tierd_client.parallel.balancer import Balancer
+from tierd_client.parallel.deal import Deal
+
+_FORMAT, _VERSION = "tierd-balanced-batches", 1
+
+
+class BalancedBatches(Sampler[list[int]]):
+    """`DataLoader(dataset, batch_sampler=BalancedBatches(dataset, 64, model))`, on every rank.
+
+    `model` is the DDP or FSDP2 module, and the loss is the mean over a worker's own batch.
+    `max_batch` is this worker's largest.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        global_batch: int,
+        model: nn.Module,
+        *,
+        max_batch: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        _check_count("global_batch", global_batch)
+        if max_batch is not None:
+            _check_count("max_batch", max_batch)
+        if not isinstance(dataset, Sized):
+            raise SettingError(f"The dataset must have a length, which {type(dataset).__name__} has not.")
+        module, group = _parallel_module(model)
+        shared = len(dataset), global_batch, seed if shuffle else None, drop_last
+        told: list[Any] = [None] * group.size()
+        dist.all_gather_object(told, (shared, max_batch or len(dataset) + global_batch), group)
+        if any(other != shared for other, _ in told):
+            raise SettingError("All ranks must pass the same length of dataset, global_batch and options.")
+        most = [limit for _, limit in told]
+        if min(global_batch, len(dataset)) < len(most):
+            raise SettingError(
+                f"Each of the {len(most)} workers needs a sample, but global_batch is {global_batch} "
+                f"and the dataset has {len(dataset)}."
+            )
+        if global_batch > sum(most):
+            raise SettingError(f"global_batch is {global_batch}, but the max_batch add up to {sum(most)}.")
+        self._deal = Deal(shared[0], global_batch, most, *shared[2:])
+        if (largest := max(self._deal.totals(0), default=0)) > sum(most):
+            raise SettingError(f"The last batch would have {largest} samples. Pass drop_last=True.")
+        self._balancer, self._rank, self._is_loaded = Balancer(self._deal, module, group), group.rank(), False
+        weakref.finalize(self, self._balancer.close).atexit = False
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Each worker's part of a whole batch, by rank."""
+        return tuple(self._deal.sizes)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Optional: an epoch that is iterated to its end is followed by the next."""
+        if epoch != self._deal.epoch:
+            self._deal.epoch, self._deal.position = epoch, 0
+        self._balancer.forget_hands()
+
+    def __len__(self) -> int:
+        return len(self._deal.totals(0))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        deal, balancer = self._deal, self._balancer
+        deal.position, self._is_loaded = deal.position * self._is_loaded, False
+        balancer.start_epoch()
+        for hand, samples in deal.hands(self._rank):
+            balancer.waiting.append(hand)
+            yield samples
+
+    def state_dict(self) -> dict[str, Any]:
+        """It resumes with the first batch that has not reached the model, whatever the loader has fetched."""
+        deal, upcoming = self._deal, self._balancer.upcoming
+        return {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "length": deal.length,
+            "seed": deal.seed,
+            "epoch": upcoming.epoch if upcoming else deal.epoch,
+            "position": upcoming.start if upcoming else deal.position,
+            "sizes": list(
+                upcoming.sizes if upcoming and sum(upcoming.sizes) == sum(deal.sizes) else deal.sizes
+            ),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """On every rank. The number of workers may differ from the saved run's."""
+        deal = self._deal
+        if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
+            raise SettingError("This is not a state of BalancedBatches.")
+        if state["version"] != _VERSION:
+            raise SettingError(f"This state has version {state['version']}, from a newer tierd.")
+        if state["length"] != deal.length:
+            raise SettingError(
+                f"The state is for {state['length']} samples, and the dataset has {deal.length}."
+            )
+        totals = deal.totals(state["position"])
+        if totals and not len(deal.most) <= totals[-1] <= sum(deal.most):
+            raise SettingError(f"The epoch's last {totals[-1]} samples cannot be split among these workers.")
+        deal.seed, deal.epoch, deal.position = state["seed"], state["epoch"], state["position"]
+        sizes = list(state["sizes"])
+        if (len(sizes), sum(sizes)) == (len(deal.sizes), sum(deal.sizes)) and all(
+            map(int.__le__, sizes, deal.most)
+        ):
+            deal.sizes = sizes
+        deal.changes.clear()
+        self._balancer.forget_hands()
+        self._is_loaded = True
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise SettingError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+
+
+def _parallel_module(model: nn.Module) -> tuple[nn.Module, dist.ProcessGroup]:
+    """With a group of its workers for the sampler alone, so that its messages never mix with the model's."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, DistributedDataParallel):
+            ranks = dist.get_process_group_ranks(module.process_group)
+            is_part = len(ranks) < dist.get_world_size()
+            return module, dist.new_group(ranks, backend="gloo", use_local_synchronization=is_part)
+        if private.is_sharded(module):
+            parts = filter(private.is_sharded, module.modules())
+            sizes = {
+                private.data_parallel_size(group) for part in parts for group in private.shard_groups(part)
+            }
+            if sizes != {dist.get_world_size()}:
+                raise SettingError("BalancedBatches needs FSDP2's mesh to have every rank.")
+            return module, dist.new_group(backend="gloo")
+    raise SettingError(f"model must be a DDP or FSDP2 module, not {type(model).__name__}.")

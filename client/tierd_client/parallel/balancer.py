@@ -1,0 +1,137 @@
+"""Following the model through each batch: weighting its gradients, timing it, and agreeing on new sizes."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tierd.errors import SettingError
+from tierd.plan import balance
+from tierd_client import devices, private, process
+from tierd_client.parallel.deal import Deal, Hand
+from tierd_client.parallel.worktime import WorkTime
+
+_ROUND = 3
+"""Batches between two exchanges of times."""
+_REMEMBERED = 9
+
+
+class _Weighted(torch.autograd.Function):
+    """On each output, so that only the gradient that comes from outside the model is scaled."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, weight: float, on_backward: Callable[[], None]) -> Tensor:
+        ctx.weight, ctx.on_backward = weight, on_backward
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        ctx.on_backward()
+        return gradient if ctx.weight == 1 else gradient * ctx.weight, None, None
+
+
+class Balancer:
+    def __init__(self, deal: Deal, module: nn.Module, group: dist.ProcessGroup) -> None:
+        self.waiting = deque[Hand]()
+        """Dealt, but not yet seen by the model. A loader with workers runs ahead."""
+        self._deal, self._group, self._rank = deal, group, group.rank()
+        self._hand: Hand | None = None
+        self._is_spent = self._is_fed = False
+        """The hand has had a backward pass; the model has had any hand."""
+        self._backward_id = -1
+        self._laps: list[tuple[Hand, Callable[[], float]]] = []
+        self._times = deque[list[float]](maxlen=_REMEMBERED)
+        """Of all workers, for batches of the newest sizes."""
+        self._time = WorkTime(devices.open_device(next(module.parameters()).device), _stalled_seconds)
+        self._undo = undo = contextlib.ExitStack()
+        self._time.install(undo, sharded=private.is_sharded(module))
+        private.never_compile(self._before, self._after, self._in_backward)
+        undo.enter_context(module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True))
+        undo.enter_context(module.register_forward_hook(self._after))
+
+    @property
+    def upcoming(self) -> Hand | None:
+        return self.waiting[0] if self.waiting and self._is_fed else None
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def forget_hands(self) -> None:
+        self.waiting.clear()
+        self._hand = None
+
+    def start_epoch(self) -> None:
+        self.forget_hands()
+        self._time.restart()
+
+    def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not (torch.is_grad_enabled() and self.waiting and (self._is_spent or self._hand is None)):
+            return
+        lengths = {len(tensor) for tensor in private.tensors_within([args, kwargs]) if tensor.dim()}
+        fitting = (index for index, hand in enumerate(self.waiting) if hand.sizes[self._rank] in lengths)
+        for _skipped in range(next(fitting, 0)):  # The loop has passed them by.
+            self.waiting.popleft()
+        self._hand, self._is_spent, self._is_fed = self.waiting.popleft(), False, True
+
+    def _after(self, module: nn.Module, _: Any, output: Any) -> Any:
+        if self._hand is None or not torch.is_grad_enabled():
+            return None
+        if not any(tensor.requires_grad for tensor in private.tensors_within(output)):
+            raise SettingError(
+                "BalancedBatches weights the gradients of the model's outputs, but finds none in a "
+                f"{type(output).__name__}. Return tensors, or tuples, lists or dicts of them."
+            )
+        sizes = self._hand.sizes
+        weight = len(sizes) * sizes[self._rank] / sum(sizes)
+        weighted: Any = _Weighted.apply
+        return private.map_tensors(
+            lambda t: weighted(t, weight, self._in_backward) if t.requires_grad else t, output
+        )
+
+    def _in_backward(self) -> None:
+        """Callbacks run in order, so DDP's wait for the others comes between these two."""
+
+        def computed() -> None:
+            self._time.pause()
+            private.after_backward(self._finished)
+
+        if self._backward_id != private.backward_id():
+            self._backward_id = private.backward_id()
+            private.after_backward(computed)
+
+    def _finished(self) -> None:
+        try:
+            if self._hand is not None and not self._is_spent:
+                self._is_spent = True
+                self._laps.append((self._hand, self._time.lap()))
+                if len(self._laps) >= _ROUND:
+                    self._exchange()
+        finally:
+            self._time.resume()
+
+    def _exchange(self) -> None:
+        deal, (laps, self._laps) = self._deal, (self._laps, [])
+        own = torch.tensor(
+            [deal.count, *(seconds() for _, seconds in laps)], dtype=torch.float64, device="cpu"
+        )
+        parts = [torch.empty_like(own) for _ in deal.sizes]
+        dist.all_gather(parts, own, self._group)
+        counts, *times = torch.stack(parts).T.tolist()
+        sizes = deal.changes[-1][1] if deal.changes else deal.sizes
+        self._times += [
+            found for (hand, _), found in zip(laps, times, strict=True) if list(hand.sizes) == sizes
+        ]
+        if len(self._times) >= _ROUND:
+            better = balance.revised(sizes, list(zip(*self._times, strict=True)), deal.most)
+            if better != sizes:  # From the first batch that no worker's loader has fetched.
+                deal.changes.append((int(max(counts)), better))
+                self._times.clear()
+
+
+def _stalled_seconds() -> float:
+    """FSDP's waits include fetching its shards, which is this worker's own slowness."""
+    return sum(runtime.residency.stalls.total_seconds for runtime in list(process.OPEN))

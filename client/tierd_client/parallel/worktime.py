@@ -1,0 +1,66 @@
+"""A worker's own time for each batch: from one backward pass's end to the next, less its waits for others."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from tierd_client import private
+from tierd_client.devices.base import Device, Event
+from tierd_client.hooks.patches import Patch
+
+_SHARDED_WAITS = ("unshard", "wait_for_unshard", "post_backward")
+_MOST_RUNS = 100_000
+
+
+class WorkTime:
+    def __init__(self, device: Device, stalled_seconds: Callable[[], float]) -> None:
+        self._device, self._stalled_seconds = device, stalled_seconds
+        self._runs: list[tuple[Event, Event]] = []
+        self._since: Event | None = None
+        self._depth = 0
+        self._stalled_before = self._stalled_in_waits = 0.0
+
+    def install(self, undo: contextlib.ExitStack, *, sharded: bool) -> None:
+        """On a GPU, a wait shows as a gap between events on the compute stream."""
+        targets: list[tuple[Any, str]] = [(dist.Work, "wait"), private.BROADCASTING]
+        targets += [(private.shard_group_class(), name) for name in _SHARDED_WAITS if sharded]
+        for owner, name in targets:
+            undo.enter_context(Patch(owner, name, self._wait))
+
+    def restart(self) -> None:
+        self._runs, self._depth, self._stalled_in_waits = [], 0, 0.0
+        self._since = self._device.record()
+
+    def pause(self) -> None:
+        if len(self._runs) > _MOST_RUNS:  # The program has gone on to something else.
+            self._since, self._runs = None, []
+        if self._since is not None and not self._depth:
+            self._runs.append((self._since, self._device.record()))
+            self._stalled_before = self._stalled_seconds()
+        self._depth += 1
+
+    def resume(self) -> None:
+        self._depth = max(0, self._depth - 1)
+        if self._since is not None and not self._depth:
+            self._since = self._device.record()
+            self._stalled_in_waits += self._stalled_seconds() - self._stalled_before
+
+    def lap(self) -> Callable[[], float]:
+        """Call it while paused. The result gives the seconds, and may have to wait for a GPU."""
+        runs, stalled_seconds = self._runs, self._stalled_in_waits
+        self._runs, self._stalled_in_waits = [], 0.0
+        return lambda: stalled_seconds + sum(end.seconds_since(start) for start, end in runs)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
+
+    def _wait(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.paused():
+            return original(*args, **kwargs)
