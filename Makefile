@@ -56,3 +56,4 @@ bench: $(READY)
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.pretrained
 	$(BIN)/python -m bench.workers
+	$(BIN)/python -m bench.watching

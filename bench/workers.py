@@ -18,14 +18,14 @@ from bench import common
 from tierd.sizes import GIB
 from tierd.text import columns
 
-BATCH, STEPS, SETTLING, ROUNDS = 64, 22, 10, 7
+BATCH, STEPS, SETTLING, ROUNDS = 64, 18, 10, 7
 
 
 def _run(slowness: int, is_balanced: bool) -> tuple[float, tuple[int, ...]]:
     """The mean step after the first ten, and the split at the tenth."""
     torch.manual_seed(0)
-    net = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.GELU())))
-    twin, model, data = copy.deepcopy(net), DistributedDataParallel(net), torch.randn(BATCH * STEPS, 96, 256)
+    net = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(512, 512), nn.GELU())))
+    twin, model, data = copy.deepcopy(net), DistributedDataParallel(net), torch.randn(BATCH * STEPS, 64, 512)
     optimizer, sizes = torch.optim.AdamW(model.parameters(), fused=True), (BATCH // 2,) * 2
     sampler = tierd_client.BalancedBatches(data, BATCH, model) if is_balanced else None
     equal = torch.randperm(len(data)).view(STEPS, 2, -1)[:, dist.get_rank()].tolist()

@@ -61,6 +61,8 @@ class Settings:
     port: int = DEFAULT_PORT
     allowed_hosts: tuple[str, ...] = ()
     token: str | None = field(default=None, repr=False)
+    log_level: str = "info"
+    log_format: str = "text"
     transient: bool = False
     """Started by a job: takes a free port if need be, and exits after its last job."""
 

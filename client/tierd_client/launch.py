@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -54,10 +55,13 @@ def _start(drives: Sequence[config.DriveSetting] | None) -> Connection:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Ranks that start together share one daemon.
         if connection := find_daemon(None):
             return connection
-        if drives is None:
+        if drives is None and not {"TIERD_DRIVES", "TIERD_CONFIG"} & os.environ.keys():
             drives = [config.DriveSetting(disks.pick_drive())]
         command = [sys.executable, "-m", "tierd", "serve", "--transient", f"--socket={path}"]
-        command += [f"--drive={drive}" for drive in drives] or ["--no-drives"]
+        if drives is not None:
+            command += [f"--drive={drive}" for drive in drives] or ["--no-drives"]
+        if file := os.environ.get("TIERD_CONFIG"):  # The daemon starts in another folder.
+            command += [f"--config={os.path.abspath(file)}"]
         log_path = path.with_suffix(".log")
         with open(log_path, "w") as output:
             daemon = subprocess.Popen(

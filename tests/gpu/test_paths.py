@@ -139,3 +139,14 @@ def test_a_daemon_without_nvml_learns_of_a_gpu_from_its_job(daemon):
     (gpu,) = [device for device in daemon.get("/v1/status")["devices"] if device["id"] == stats["device"]]
     assert (gpu["name"], gpu["capacity_bytes"]) == ("Simulated GPU", 4096 * MIB)
     assert gpu["used_bytes"] >= kept.nbytes and 3000 * MIB < stats["memory_limit_bytes"] < 3900 * MIB
+
+
+@pytest.mark.on("sim")
+@pytest.mark.parametrize(
+    ("mode", "verdict"), [("works", "A round trip works"), ("corrupt", "came back changed")]
+)
+def test_the_doctor_tries_gpudirect_storage(folder, mode, verdict):
+    result = tierd(
+        "doctor", f"--drive={folder}", SIM_CUFILE=mode, CUDA_VISIBLE_DEVICES="1", **sim.environment()
+    )
+    assert verdict in result.stdout and "Simulated" in result.stdout, result.stdout

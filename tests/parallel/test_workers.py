@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -69,7 +70,7 @@ def compare(name):
         model = parallel(kind, inner, **settings)
         if kind == "ddp" and dist.get_backend() == "fake":
             model.register_comm_hook(None, noop_hook)
-            model.logger = None  # A CPU build has no timer for a GPU.
+            model.logger = Mock()  # A CPU build has no timer for a GPU.
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
         if job:
             job.attach(inner if "late" in name else model, optimizer)

@@ -6,6 +6,8 @@ from dataclasses import replace
 from tests.support import until
 from tierd import protocol
 from tierd.connection import Connection
+from tierd.plan.live import Task
+from tierd.plan.trace import Link, Trace, TraceTensor
 from tierd.sizes import Limit
 from tierd.status import JobFigures
 
@@ -50,6 +52,14 @@ class Peer:
     def wrote(self, drive, nbytes, **more):
         self.drives = (protocol.DriveUse(str(drive), 4096, nbytes, **more),)
         return self.report(nvme_bytes=4096, evicted_bytes=nbytes)
+
+    def plan(self):
+        """For a step in which one of two tensors of 4 MiB must leave."""
+        tensors = tuple(
+            TraceTensor(name, "activation", 4 << 20, uses) for name, uses in (("a", (0, 6)), ("b", (3,)))
+        )
+        task = Task(Trace((0.01,) * 7, tensors), 5 << 20, (Link("nvme:0", 1e8, 1e8),))
+        return self.ask(protocol.PlanRequest(task, is_shown=True), protocol.Planned).solution.plan
 
     def close(self):
         self.connection.close()

@@ -24,11 +24,11 @@ def status(
     print(json.dumps(dataclasses.asdict(found), indent=2) if as_json else _describe(found))
 
 
-def _speed(bytes_per_second: float | None) -> str:
+def speed(bytes_per_second: float | None) -> str:
     return f"{format_size(bytes_per_second)}/s" if bytes_per_second else "not measured"
 
 
-def _life(drive: DriveStatus) -> str:
+def life(drive: DriveStatus) -> str:
     if drive.life_left_fraction is None:
         return "not rated"
     days = "" if drive.life_left_days is None else f", {drive.life_left_days:,.0f} days"
@@ -45,7 +45,7 @@ def _describe(found: Status) -> str:
             gpu.id,
             gpu.name,
             *map(format_size, (gpu.used_bytes, gpu.unmanaged_bytes, gpu.capacity_bytes)),
-            *map(_speed, (gpu.to_host_bytes_per_second, gpu.from_host_bytes_per_second)),
+            *map(speed, (gpu.to_host_bytes_per_second, gpu.from_host_bytes_per_second)),
         )
         for gpu in found.devices
         if gpu.id != "cpu"
@@ -55,8 +55,8 @@ def _describe(found: Status) -> str:
             drive.path,
             *map(format_size, (drive.used_bytes, drive.capacity_bytes)),
             *map(format_size, (drive.written_bytes, drive.written_bytes_per_day)),
-            _life(drive),
-            *map(_speed, (drive.read_bytes_per_second, drive.write_bytes_per_second)),
+            life(drive),
+            *map(speed, (drive.read_bytes_per_second, drive.write_bytes_per_second)),
             f"{drive.io_path}: {drive.io_path_reason}" if drive.io_path_reason else drive.io_path,
         )
         for drive in found.drives

@@ -23,6 +23,10 @@ def file_system(folder: Path) -> str:
     return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
 
 
+def is_remote(kind: str) -> bool:
+    return kind.split(".")[0] in _NETWORK
+
+
 def unnamed_file(folder: Path) -> int:
     """A new file that no path leads to, so the kernel frees it with its last descriptor."""
     try:
@@ -58,7 +62,7 @@ def pick_drive() -> Path:
     passed_over = []
     for folder in (*named, platformdirs.user_cache_path("tierd")):
         kind = file_system(folder)
-        if kind in _IN_MEMORY or kind.split(".")[0] in _NETWORK:
+        if kind in _IN_MEMORY or is_remote(kind):
             passed_over.append(f"{folder} is on {kind}")
             continue
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from tierd.plan.trace import Trace
+from tierd.plan.trace import Link, Plan, Trace
 from tierd.protocol import DriveUse, Hello, Needs, Standing
 from tierd.status import JobFigures, JobState, JobStatus
 
@@ -27,6 +27,8 @@ class Account:
     is_suspended: bool
     explicit_bytes: int | None = None
     """Its own `memory=`, within the caps."""
+    most_bytes: int = 0
+    """No wait would get it more."""
     granted_bytes: int = 0
     """The device memory that it may be using."""
     limit_bytes: int = 0
@@ -43,6 +45,8 @@ class Account:
     booked_bytes: dict[str, int] = field(default_factory=dict)
     """The part of its writes that has been added to the drive's."""
     trace: Trace | None = None
+    planned: tuple[tuple[Link, ...], Plan] | None = None
+    """For that trace."""
 
     @property
     def needs(self) -> Needs:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from tierd.pool.accounts import Account
-from tierd.pool.devices import CPU
+from tierd.pool.devices import CPU, USABLE_SHARE
 from tierd.pool.division import Division
 from tierd.pool.shares import Claim
 from tierd.sizes import Limit, format_size
@@ -20,11 +20,15 @@ class DeviceMemory:
         self._device, self._division = device, Division()
         self._user_bytes = user_cap.of(device.capacity_bytes)
         self._has_user_cap = self._user_bytes < device.capacity_bytes
-        self.most_bytes = min(device.capacity_bytes, self._user_bytes)
+        self._most_bytes = min(device.capacity_bytes, self._user_bytes)
 
     def add(self, account: Account) -> None:
+        capacity_bytes, account.most_bytes = self._device.capacity_bytes, self._most_bytes
+        if self._device.id == CPU and 0 < (own_bytes := account.hello.total_bytes) < capacity_bytes:
+            capacity_bytes = own_bytes  # Its container is smaller than the daemon's.
+            account.most_bytes = min(self._most_bytes, int(USABLE_SHARE * own_bytes))
         if (memory := account.hello.memory) is not None:
-            account.explicit_bytes = max(1, min(memory.of(self._device.capacity_bytes), self.most_bytes))
+            account.explicit_bytes = max(1, min(memory.of(capacity_bytes), account.most_bytes))
         account.granted_bytes = account.standing.kept_bytes
         self.accounts.append(account)
 
@@ -63,7 +67,7 @@ class DeviceMemory:
         curve = max(elastic, key=lambda job: job.floor_bytes).needs.curve if elastic else ()
         # A rank that waits for another in a collective cannot give way, so room is left for all of them.
         ranks = rank.local_size if (rank := jobs[0].hello.rank) and self._device.id == CPU else 1
-        most = max(floor, self.most_bytes // ranks) if elastic else floor
+        most = max(floor, min(jobs[0].most_bytes, self._most_bytes // ranks)) if elastic else floor
         if len(running) == len(jobs):
             return Claim(jobs[0].owner.uid, floor, most, curve)
         held = max(self._stuck_bytes(jobs), *(job.granted_bytes for job in running), 0)

@@ -17,6 +17,7 @@ from tierd.pool.space import Space
 from tierd.protocol import Hello, Report, Terms, Welcome
 from tierd.status import JobFigures, JobStatus, Status, Tiers, TierStatus
 
+TOTALS = ("steps", "stall_seconds", "evicted_bytes", "fetched_bytes")
 _REJOINING_SECONDS = 1.5
 """From the start. Jobs without a daemon try the socket twice a second."""
 
@@ -27,6 +28,8 @@ class Pool:
         """In the order in which they joined."""
         self.devices = Devices(settings.device_memory, self.accounts)
         self.space = Space(settings, drives, self.accounts)
+        self.totals = dict.fromkeys(TOTALS, 0.0)
+        """Over all jobs that this daemon has seen."""
         self._settings = settings
         self._memories: dict[str, DeviceMemory] = {}
         """Of the devices that have jobs."""
@@ -71,6 +74,8 @@ class Pool:
 
     def note(self, account: Account, report: Report) -> Terms:
         wanted, ran = account.wants_memory, account.is_running
+        for name in TOTALS:
+            self.totals[name] += max(0, getattr(report.figures, name) - getattr(account.figures, name))
         account.figures, account.standing = report.figures, report.standing
         account.granted_bytes = report.standing.kept_bytes
         self.space.note(account, report.drives)
@@ -150,7 +155,7 @@ class Pool:
         return Terms(
             account.status(),
             account.limit_bytes,
-            memory.most_bytes,
+            account.most_bytes,
             account.is_suspended,
             self.space.has_spent_its_writes(account),
             account.is_bandwidth_rationed,

@@ -17,6 +17,7 @@ from tierd.gpu import speeds
 from tierd.pool.drives import Drive
 from tierd.pool.pool import Pool
 from tierd.serve import access, http, listen
+from tierd.serve.history import SAMPLE_SECONDS, History
 from tierd.serve.peer import Peer, turn_away
 from tierd.serve.plans import Plans
 from tierd.sizes import format_size
@@ -59,10 +60,11 @@ class Daemon:
             listen.job_socket(settings.socket, settings.group_id) as jobs,
             listen.http_socket(settings) as web,
         ):
-            url = listen.url_of(web)
+            url, history = listen.url_of(web), History()
             options = uvicorn.Config(
-                http.make_app(pool, settings, url),
-                log_level="warning",
+                http.make_app(pool, self._plans, history, settings, url),
+                log_config=None,
+                access_log=False,
                 lifespan="off",
                 ws="none",
                 timeout_graceful_shutdown=1,
@@ -70,7 +72,8 @@ class Daemon:
             server = _HttpServer(options)
             serving = asyncio.create_task(server.serve([web]))
             accepting = asyncio.create_task(self._accept(jobs, pool, url))
-            chores = [accepting, *map(asyncio.create_task, (self._measure_gpus(pool), *map(_watch, drives)))]
+            duties = self._measure_gpus(pool), _keep_history(history, pool, url), *map(_watch, drives)
+            chores = [accepting, *map(asyncio.create_task, duties)]
             saving = asyncio.create_task(_save_until(stop, pool))
             log.info("Serving %s and %s", url, settings.socket)
             for drive in pool.space.statuses():
@@ -134,6 +137,12 @@ async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
 async def _save_until(stop: asyncio.Event, pool: Pool) -> None:
     while not await _is_set_within(stop, _SAVE_SECONDS):
         await pool.space.save()
+
+
+async def _keep_history(history: History, pool: Pool, url: str) -> None:
+    while True:
+        history.sample(pool.status(url))
+        await asyncio.sleep(SAMPLE_SECONDS)
 
 
 async def _watch(drive: Drive) -> None:

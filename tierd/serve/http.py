@@ -1,18 +1,33 @@
 """The HTTP routes. Those that change anything need the token."""
 
-from typing import Annotated
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
 
 from fastapi import Depends, FastAPI, Header, HTTPException
-from fastapi.responses import JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse, Response
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tierd import __version__
 from tierd.config import Settings
+from tierd.plan.sketch import Sketch
 from tierd.pool.accounts import Account
 from tierd.pool.pool import Pool
-from tierd.serve import access
+from tierd.serve import access, metrics
+from tierd.serve.history import History, JobHistory, TierHistory
+from tierd.serve.plans import Plans
 from tierd.status import JobStatus, Status, Tiers
+
+_DASHBOARD = Path(__file__).parent / "dashboard"
+_ONLY_OWN_FILES = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:"}
+
+
+@dataclass(frozen=True)
+class Health:
+    status: Literal["ok"] = "ok"
 
 
 class _KnownHostsOnly:
@@ -26,9 +41,12 @@ class _KnownHostsOnly:
         await app(scope, receive, send)
 
 
-def make_app(pool: Pool, settings: Settings, url: str) -> FastAPI:
-    # FastAPI's own documentation pages load their scripts from the internet.
-    app = FastAPI(title="tierd", version=__version__, docs_url=None, redoc_url=None)
+def make_app(pool: Pool, plans: Plans, history: History, settings: Settings, url: str) -> FastAPI:
+    # FastAPI's own documentation page loads its scripts from the internet.
+    app = FastAPIOffline(
+        title="tierd", version=__version__, redoc_url=None, swagger_ui_parameters={"validatorUrl": None}
+    )
+    app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
     app.add_middleware(_KnownHostsOnly, hosts=access.Hosts(settings))
 
     def account_of(job_id: str) -> Account:
@@ -44,9 +62,21 @@ def make_app(pool: Pool, settings: Settings, url: str) -> FastAPI:
         if not access.has_token(authorization, settings.token):
             raise HTTPException(401, "Send `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
 
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> FileResponse:
+        return FileResponse(_DASHBOARD / "index.html", headers=_ONLY_OWN_FILES)
+
     @app.get("/healthz")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def health() -> Health:
+        return Health()
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus_metrics() -> Response:
+        return Response(metrics.render(pool.status(url), pool.totals), media_type=metrics.CONTENT_TYPE)
+
+    @app.get("/v1/history")
+    async def tier_history() -> TierHistory:
+        return history.of_tiers()
 
     @app.get("/v1/status")
     async def status() -> Status:
@@ -63,6 +93,15 @@ def make_app(pool: Pool, settings: Settings, url: str) -> FastAPI:
     @app.get("/v1/jobs/{job_id}")
     async def job(job_id: str) -> JobStatus:
         return account_of(job_id).status()
+
+    @app.get("/v1/jobs/{job_id}/history")
+    async def job_history(job_id: str) -> JobHistory:
+        return history.of_job(account_of(job_id).hello.id)
+
+    @app.get("/v1/jobs/{job_id}/timeline")
+    async def job_timeline(job_id: str) -> Sketch | None:
+        """Null until this daemon has planned a step of the job."""
+        return await plans.sketch(account_of(job_id))
 
     @app.post("/v1/jobs/{job_id}/suspend", dependencies=[Depends(check_token)])
     async def suspend(job_id: str) -> JobStatus:

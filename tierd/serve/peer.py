@@ -60,7 +60,7 @@ class Peer:
         finally:
             if self.account:
                 self._pool.dismiss(self.account)
-                log.info("Job %r left.", self.account.hello.name)
+                log.debug("Job %r left.", self.account.hello.name)
             self._socket.close()
 
     async def _answer(self, request: protocol.Request | protocol.Reply) -> None:
@@ -72,7 +72,7 @@ class Peer:
                 await self._send(protocol.StatusReply(pool.status(self._url)))
             case protocol.Hello() if account is None:
                 self.account, welcome = pool.admit(request, person)
-                log.info("Job %r joined.", request.name)
+                log.debug("Job %r joined.", request.name)
                 await self._send(welcome)
             case protocol.LeaseRequest() if account:
                 lease = pool.space.grant(account, request)
@@ -84,14 +84,17 @@ class Peer:
             case protocol.PlanRequest() if account:
                 planned = await self._unless_it_leaves(self._plans.make(person.name, request))
                 if request.is_shown:
-                    account.trace = request.task.trace
+                    account.trace, account.planned = (
+                        request.task.trace,
+                        (request.task.links, planned.solution.plan),
+                    )
                 await self._send(planned)
             case protocol.RecallRequest() if account:
                 await self._send(await self._unless_it_leaves(self._plans.recall(person.name, request)))
             case protocol.Traced() if account:
                 protocol.check_size(request.trace)
                 request.trace.check()
-                account.trace = request.trace
+                account.trace, account.planned = request.trace, None
                 await self._send(protocol.Noted())
             case protocol.TraceRequest():
                 if (trace := pool.find(request.job, person).trace) is None:

@@ -6,7 +6,8 @@ import hashlib
 import logging
 import os
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,8 @@ from pydantic import TypeAdapter
 from tierd import protocol
 from tierd.errors import DaemonError, TierdError
 from tierd.plan import live
+from tierd.plan.sketch import Sketch
+from tierd.pool.accounts import Account
 from tierd.sizes import MIB
 
 log = logging.getLogger("tierd")
@@ -45,6 +48,7 @@ class Plans:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._threads = ThreadPoolExecutor(_THREADS, "tierd-plan")
+        self._sketches = weakref.WeakKeyDictionary[Account, tuple[object, Future[Sketch]]]()
 
     async def make(self, user: str, request: protocol.PlanRequest) -> protocol.Planned:
         protocol.check_size(request.task.trace)
@@ -52,6 +56,15 @@ class Plans:
 
     async def recall(self, user: str, request: protocol.RecallRequest) -> protocol.Recalled:
         return await asyncio.wrap_future(self._threads.submit(self._recall, user, request))
+
+    async def sketch(self, account: Account) -> Sketch | None:
+        """Made once for each plan, and only if someone looks."""
+        if account.trace is None or (planned := account.planned) is None:
+            return None
+        if (known := self._sketches.get(account)) is None or known[0] is not planned:
+            future = self._threads.submit(Sketch.of, account.trace, planned[1], planned[0])
+            known = self._sketches[account] = planned, future
+        return await asyncio.shield(asyncio.wrap_future(known[1]))
 
     def _make(self, user: str, request: protocol.PlanRequest) -> protocol.Planned:
         request.task.check()

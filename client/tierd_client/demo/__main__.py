@@ -59,8 +59,8 @@ def compare(workload: str, steps: int, memory: str) -> bool:
     """Whether the weights came out identical."""
     plain = run(workload, steps, None)
     if plain is None:
-        print("The model cannot be downloaded, so a built-in one of the same shape stands in for it.")
-        return compare("small-random", steps, memory)
+        print("The model cannot be downloaded, so a built-in one of about its size stands in for it.")
+        return compare("built-in-small", steps, memory)
     tiered = run(workload, steps, memory)
     if tiered is None:
         sys.exit("tierd: the model could be loaded once, but not again.")
@@ -84,12 +84,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="tierd demo")
     parser.add_argument("--steps", type=int, required=True)
     steps = parser.parse_args().steps
-    if importlib.util.find_spec("transformers") is None:
-        sys.exit("tierd: the demo needs transformers. Install it with `pip install transformers`.")
-    print("Fine-tuning distilgpt2 on 2 x 512 tokens a step.", flush=True)
-    same = compare("small", steps, "2200MiB")
-    print("Training a Llama that does not fit its limit.", flush=True)
-    same &= compare("llama-3", steps, "1GiB")
+    has_models = importlib.util.find_spec("transformers") is not None
+    if not has_models:
+        print("Transformers is not installed, so the models are built-in ones.")
+    print(f"Training {'distilgpt2' if has_models else 'a small model'} on 2 x 512 tokens a step.", flush=True)
+    same = compare("small" if has_models else "built-in-small", steps, "2200MiB")
+    print("Training a model that does not fit its limit.", flush=True)
+    same &= compare("llama-3" if has_models else "built-in-large", steps, "1GiB")
     sys.exit(0 if same else 1)
 
 

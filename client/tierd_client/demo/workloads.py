@@ -5,15 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import transformers
 import xxhash
+
+from tierd_client.demo.decoder import Decoder
 
 PRETRAINED = "distilbert/distilgpt2"
 BATCH, TOKENS = 2, 512
+BUILT_IN = {"built-in-small": (768, 6, 32_000), "built-in-large": (1536, 4, 8192)}
 
 
 def build(name: str) -> Any:
-    """`small`, `small-random` (its shape, with nothing to download) or `llama-N` (N layers)."""
+    """`small`, `small-random` (its shape, with nothing to download), `llama-N` (N layers), or one of `BUILT_IN`."""
+    if name in BUILT_IN:
+        torch.manual_seed(0)
+        return Decoder(*BUILT_IN[name])
+    import transformers
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)

@@ -1,0 +1,78 @@
+// Charts in SVG, drawn at the size that their figure has now.
+
+import { duration, size } from "./format.js";
+
+const LEFT = 72, TOP = 12, FOOT = 18, LANE = 22;
+
+function add(svg, tag, attributes, text = "") {
+  const node = svg.appendChild(document.createElementNS(svg.namespaceURI, tag));
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.textContent = text;
+}
+
+const label = (svg, x, y, anchor, text) => add(svg, "text", { x, y, "text-anchor": anchor }, text);
+
+// A caption's parts are pairs of a text and its colour.
+function begin(figure, parts) {
+  const svg = figure.querySelector("svg");
+  const spans = parts.map(([textContent, className = ""]) =>
+    Object.assign(document.createElement("span"), { textContent, className }));
+  figure.querySelector("figcaption > span").replaceChildren(...spans);
+  svg.setAttribute("aria-label", parts.map(([text]) => text).join(", "));
+  svg.replaceChildren();
+  return svg;
+}
+
+// Each of `lines` has `values`, a `colour`, and perhaps `dashed`. Each of `xs` is from 0 to 1.
+function plot(svg, bottom, xs, lines, format) {
+  const right = svg.clientWidth - 1;
+  const most = Math.max(0, ...lines.flatMap((line) => line.values));
+  const y = (value) => bottom - (most ? value / most : 0) * (bottom - TOP);
+  for (const value of most ? [0, most / 2, most] : [0]) {
+    add(svg, "line", { x1: LEFT, x2: right, y1: y(value), y2: y(value), class: "rule" });
+    label(svg, LEFT - 6, y(value) + 4, "end", format(value));
+  }
+  const x = (index) => LEFT + xs[index] * (right - LEFT);
+  for (const { values, colour, dashed } of xs.length ? lines : []) {
+    const points = values.map((value, index) => `${x(index)},${y(value)}`).join(" ");
+    const corners = `${x(values.length - 1)},${bottom} ${x(0)},${bottom}`;
+    if (!dashed) add(svg, "polygon", { points: `${points} ${corners}`, class: `area ${colour}` });
+    add(svg, "polyline", { points, class: `line ${colour}${dashed ? " dashed" : ""}` });
+  }
+}
+
+function foot(svg, start, end) {
+  label(svg, LEFT, svg.clientHeight - 3, "start", start);
+  label(svg, svg.clientWidth - 1, svg.clientHeight - 3, "end", end);
+}
+
+export function overTime(figure, caption, seconds, lines, format) {
+  const svg = begin(figure, caption);
+  const span = Math.max(10, Math.round(seconds.at(-1) - seconds[0]) || 0);
+  const xs = seconds.map((at) => Math.max(0, 1 - (seconds.at(-1) - at) / span));
+  plot(svg, svg.clientHeight - FOOT, xs, lines, format);
+  foot(svg, `${duration(span)} ago`, "now");
+}
+
+export function timeline(figure, step, limitBytes) {
+  if (!step) return void begin(figure, [["no plan yet"]]);
+  const svg = begin(figure, [
+    [`peak ${size(Math.max(...step.memory_bytes))}`, "blue"],
+    [`${duration(step.stall_seconds)} of stalls`, "red"],
+  ]);
+  const lanes = [["evictions", step.evicting, "orange"], ["prefetches", step.prefetching, "green"],
+    ["stalls", step.stalled, "red"]];
+  const count = step.memory_bytes.length, bottom = svg.clientHeight - FOOT - lanes.length * LANE - 4;
+  const xs = step.memory_bytes.map((_, index) => index / (count - 1));
+  const limit = { values: xs.map(() => limitBytes), colour: "faint", dashed: true };
+  plot(svg, bottom, xs, [{ values: step.memory_bytes, colour: "blue" }, ...(limitBytes ? [limit] : [])], size);
+  const width = (svg.clientWidth - 1 - LEFT) / count;
+  lanes.forEach(([name, shares, colour], row) => {
+    const base = bottom + 4 + (row + 1) * LANE;
+    const bars = shares.map((share, index) => `V${base - share * (LANE - 6)}H${LEFT + (index + 1) * width}`);
+    label(svg, LEFT - 6, base - 3, "end", name);
+    add(svg, "line", { x1: LEFT, x2: svg.clientWidth - 1, y1: base, y2: base, class: "rule" });
+    add(svg, "path", { d: `M${LEFT},${base}${bars.join("")}V${base}Z`, class: `lane ${colour}` });
+  });
+  foot(svg, "0", duration(step.step_seconds));
+}
