@@ -15,7 +15,7 @@ BUILT_IN = {"built-in-small": (768, 6, 32_000), "built-in-large": (1536, 4, 8192
 
 
 def build(name: str) -> Any:
-    """`small`, `small-random` (its shape, with nothing to download), `llama-N` (N layers), or one of `BUILT_IN`."""
+    """`small`, `small-random` (its shape, with no download), `llama-N` (N layers), or one of `BUILT_IN`."""
     if name in BUILT_IN:
         torch.manual_seed(0)
         return Decoder(*BUILT_IN[name])

@@ -51,7 +51,7 @@ class Pipeline:
         for index, part in enumerate(parts):
             with runtime.shield, private.unguarded():
                 first = self._state.track(part.parameters[0], "a parameter")
-                key = runtime.pacer.key_for(("update", self._number, first.number))
+                key = runtime.pacer.key_for(("update", self._number, first.number, part.in_pieces))
                 scope = runtime.inner_scope(self._units(part))
                 scope.name = None
                 runtime.enter(scope, key)
@@ -93,9 +93,13 @@ class Pipeline:
         if self._runtime.options.step_in_backward:  # The gradient is in memory, and in no unit.
             needed -= size_of(parameter)
         temporaries = 0 if group.get("fused") else 2 * size_of(parameter)
-        if needed + temporaries <= 0.9 * self._room_bytes:
+        # The room wavers from step to step. A choice that followed it would leave the plan each time.
+        tracked = self._state.track(parameter, "a parameter")
+        if needed + temporaries <= (0.75 if tracked.was_in_pieces else 0.9) * self._room_bytes:
+            tracked.was_in_pieces = False
             return False
         if self._traits.element_wise and pieces.can_cut(parameter, self._optimizer.state.get(parameter, {})):
+            tracked.was_in_pieces = True
             return True
         budget = self._runtime.budget
         room = self._room_bytes + budget.limit_bytes - budget.ceiling_bytes
@@ -106,7 +110,7 @@ class Pipeline:
             return self._needs_pieces(group, parameter)
         if needed > room:
             raise LimitError(
-                f"{type(self._optimizer).__name__} cannot update {self._state.track(parameter, '').name} in "
+                f"{type(self._optimizer).__name__} cannot update {tracked.name} in "
                 f"pieces, and needs {format_size(needed)} at once for it, but only "
                 f"{format_size(max(0, room))} of the {format_size(budget.limit_bytes)} limit can be freed. "
                 "Raise memory=, or use an element-wise optimizer such as AdamW."

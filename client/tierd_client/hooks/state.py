@@ -27,6 +27,7 @@ class Tracked:
     pack: int
     """Small parameters share one. So do their gradients, and so does their optimizer state."""
     hooks: list[RemovableHandle] = field(default_factory=list)
+    was_in_pieces: bool = False
     is_replicated: bool = False
     """DDP reads and writes its gradient where no hook could fetch it, so that stays."""
 
