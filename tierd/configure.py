@@ -129,7 +129,7 @@ def _read(file: Path) -> dict[str, Given]:
         raise SettingError(f"{file} is not in UTF-8 or UTF-16. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise SettingError(f'{file} is not TOML: {error}. Sizes and paths go in quotes: "8GiB".') from None
-    if (version := table.pop("version", VERSION)) != VERSION:
+    if str(version := table.pop("version", VERSION)) != str(VERSION):
         raise SettingError(f"{file} has version {version!r}, and this tierd reads version {VERSION}.")
     found = {}
     for written, value in table.items():

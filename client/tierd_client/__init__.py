@@ -3,5 +3,6 @@
 from tierd.errors import TierdError
 from tierd_client.job import Job, attach
 from tierd_client.parallel.balanced import BalancedBatches
+from tierd_client.parallel.partitioned.module import partition
 
-__all__ = ["BalancedBatches", "Job", "TierdError", "attach"]
+__all__ = ["BalancedBatches", "Job", "TierdError", "attach", "partition"]

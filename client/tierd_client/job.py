@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import secrets
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tierd import protocol
@@ -20,6 +20,7 @@ from tierd_client.hooks.training import NEEDS_OPTIMIZER, Training
 from tierd_client.manual import Place, Subject
 from tierd_client.monitor import Monitor
 from tierd_client.options import Options, listed
+from tierd_client.parallel.slices import backward_in_slices
 from tierd_client.report import Reporter
 from tierd_client.runtime import Runtime
 from tierd_client.sharing import needs, ranks
@@ -151,6 +152,18 @@ class Job:
                 )
         with self._runtime.share.parked():
             yield
+
+    def backward_slices(self, loss_of: Callable[[Any], Tensor], batch: Any, slices: int = 2) -> Tensor:
+        """Like `loss_of(batch).backward()`, with slices of the batch in threads. Returns the batch's loss.
+
+        `loss_of` gives the mean loss of a slice.
+        """
+        with self._locked():
+            if self._runtime.scopes.top or self._runtime.shield.turns:
+                raise SettingError(
+                    "backward_slices cannot be used inside a forward pass or another call of it."
+                )
+        return backward_in_slices(self._runtime, self._training, loss_of, batch, slices)
 
     def evict(self, subject: Subject, to: str | None = None) -> None:
         """Move a tensor, or a module's tensors, off the device, and wait for that. It ends a pin."""

@@ -31,8 +31,8 @@ class Residency:
         self.backing = open_backing(device, mover)
         self.spares = self.backing.spares
         self.before_allocating: Callable[[int], None] = lambda nbytes: None
-        self.is_mid_op = False
-        """See Note [Ops in flight]."""
+        self.mid_op: set[int] = set()
+        """The threads that are. See Note [Ops in flight]."""
         self.leaving: deque[Unit] = deque()
         self.landing_bytes = 0
         self.evicted_bytes = self.fetched_bytes = self.recomputed_bytes = 0
@@ -98,7 +98,7 @@ class Residency:
             return
         self.turn_back(unit)
         able = [m for m in only or unit.members if not m.away and m.can_leave(force=force)]
-        if self.is_mid_op:
+        if self.mid_op:
             able = [member for member in able if not member.may_be_an_argument()]
         alive = [member.ref() for member in able]
         verdicts = {

@@ -62,6 +62,11 @@ class Runtime:
         members = self.members_of(tensors)
         return list(dict.fromkeys(m.unit for member in members for m in (member, *member.cached_casts())))
 
+    @property
+    def in_slice(self) -> bool:
+        """Whether the calling thread is one of `backward_slices`."""
+        return self.shield.turns is not None and self.shield.turns.is_seated
+
     def who(self) -> str | None:
         """Who is to blame if room runs out now. None outside the model, where nothing is raised."""
         if scope := self.scopes.top:
@@ -102,7 +107,7 @@ class Runtime:
         return Scope(object(), sys._getframe(1), units, self.who(), outer.site if outer else None)
 
     def leave(self, scope: Scope) -> None:
-        with self.shield:
+        with self.shield.briefly():
             self.scopes.leave(scope.subject)
 
     def run_with(self, tensors: Sequence[Tensor], call: Callable[[], T]) -> T:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from tierd_client.turns import Turns
+
 _Handler = Callable[[int, FrameType | None], Any]
 _main_depth = 0
 _held_back: Callable[[], Any] | None = None
@@ -58,6 +60,9 @@ class Shield:
         self._owner: int | None = None
         self._depth = 0
         self._since = 0.0
+        self.turns: Turns | None = None
+        """While several threads share the job. See Note [Turns]."""
+        self._has_turn = False
 
     @property
     def is_mine(self) -> bool:
@@ -70,13 +75,35 @@ class Shield:
         try:
             while self.is_mine:
                 left += 1
-                self.__exit__()
+                self._release()
             yield
         finally:
             for _ in range(left):
-                self.__enter__()
+                self._acquire()
+
+    @contextlib.contextmanager
+    def briefly(self) -> Iterator[None]:
+        """For bookkeeping that moves nothing, and so need not wait for a turn."""
+        self._acquire()
+        try:
+            yield
+        finally:
+            self._release()
 
     def __enter__(self) -> None:
+        if self.turns and not self.is_mine and self.turns.is_seated:
+            self.turns.begin()
+            self._has_turn = True
+        self._acquire()
+
+    def __exit__(self, *_: object) -> None:
+        ends_turn = self._has_turn and self._depth == 1 and self.turns is not None and self.turns.is_seated
+        self._has_turn &= not ends_turn
+        self._release()
+        if ends_turn and self.turns:
+            self.turns.end()
+
+    def _acquire(self) -> None:
         global _main_depth
         thread = threading.get_ident()
         if thread == self._main:
@@ -86,7 +113,7 @@ class Shield:
         if self._depth == 1:
             self._owner, self._since = thread, time.perf_counter()
 
-    def __exit__(self, *_: object) -> None:
+    def _release(self) -> None:
         global _main_depth, _held_back
         on_main = self._owner == self._main
         self._depth -= 1

@@ -1,13 +1,13 @@
 """`tierd plan swap`."""
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tierd.cli.plan_input import read_input
 from tierd.cli.plan_links import HostOption, JsonOption, NvmeOption, describe, parse_links
 from tierd.errors import LimitError, SettingError
 from tierd.plan import recompute
@@ -46,7 +46,7 @@ def swap(
 ) -> None:
     """Plan a trace within a memory limit, and predict its step time."""
     limit, links = parse_limit(memory, "--memory"), parse_links(host, nvme)
-    trace = _read(path)
+    trace = read_input(path, parse_trace)
     memory_bytes = limit.nbytes if limit.nbytes is not None else limit.of(int(Periods.of(trace).load.max()))
     plan = plan_swaps(trace, memory_bytes, links, policy, THOROUGH)
     if plan.peak_bytes > memory_bytes:
@@ -63,15 +63,6 @@ def swap(
     else:
         print(_summary(trace, plan, memory_bytes, links), end="\n\n", flush=True)
         print(_time_against_memory(trace, plan, memory_bytes, links, policy))
-
-
-def _read(path: Path) -> Trace:
-    try:
-        return parse_trace(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
-    except OSError as error:
-        raise SettingError(f"Cannot read {printable(str(path))}: {error.strerror}.") from None
-    except SettingError as error:
-        raise SettingError(printable(f"{path}: {error}")) from None
 
 
 def _summary(trace: Trace, plan: Plan, memory_bytes: int, links: Sequence[Link]) -> str:

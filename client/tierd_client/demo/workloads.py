@@ -11,7 +11,7 @@ from tierd_client.demo.decoder import Decoder
 
 PRETRAINED = "distilbert/distilgpt2"
 BATCH, TOKENS = 2, 512
-BUILT_IN = {"built-in-small": (768, 6, 32_000), "built-in-large": (1536, 4, 8192)}
+BUILT_IN = {"built-in-small": (768, 9, 32_000), "built-in-large": (1536, 4, 8192)}
 
 
 def build(name: str) -> Any:

@@ -59,6 +59,9 @@ class Device(Protocol):
     def wait(self, event: Event) -> None:
         """Have later work on the compute streams wait for `event`."""
 
+    def generators(self) -> list[torch.Generator]:
+        """The default ones that work on this device may draw from."""
+
     def save_random(self) -> Callable[[], bool]:
         """The call that puts the random state back as it is now, and says whether it had changed."""
 

@@ -75,6 +75,9 @@ class CpuDevice:
     def wait(self, event: Event) -> None:
         event.synchronize()
 
+    def generators(self) -> list[torch.Generator]:
+        return [torch.default_generator]
+
     def save_random(self) -> Callable[[], bool]:
         return generators.save(torch.default_generator)
 

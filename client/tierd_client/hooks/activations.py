@@ -1,5 +1,6 @@
 """The tensors that autograd saves for the backward pass."""
 
+import threading
 import weakref
 from collections.abc import Hashable
 
@@ -61,6 +62,14 @@ class Activations:
         storage = private.plain_storage(tensor)
         if storage is None:
             return self._pack_wrapper(tensor)
+        runtime.residency.mid_op.add(thread := threading.get_ident())
+        try:
+            return self._pack_plain(tensor, storage)
+        finally:
+            runtime.residency.mid_op.discard(thread)
+
+    def _pack_plain(self, tensor: Tensor, storage: UntypedStorage) -> Saved:
+        runtime = self._runtime
         with runtime.shield, private.unguarded():
             saved, scope = Saved(tensor), runtime.scopes.top
             self.saved_any = True
@@ -78,11 +87,7 @@ class Activations:
             if member.unit.is_only_an_input:  # It gets the key that it has in steps that tape nothing.
                 member.unit.is_only_an_input = False
                 runtime.roster.rename(member.unit, saved.key)
-            runtime.residency.is_mid_op = True
-            try:
-                runtime.use(saved.key, member.unit, nbytes)
-            finally:
-                runtime.residency.is_mid_op = False
+            runtime.use(saved.key, member.unit, nbytes)
             return saved
 
     def unpack(self, saved: Saved) -> Tensor:

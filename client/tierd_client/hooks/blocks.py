@@ -68,6 +68,7 @@ class Blocks:
             or not runtime.pacer.is_open
             or not torch.is_grad_enabled()
             or private.in_backward()
+            or runtime.in_slice
         ):
             return
         self._counts[name] += 1

@@ -31,8 +31,19 @@ class Gradients:
                 parameter.register_post_accumulate_grad_hook(_Unpicklable(self._after, tracked)),
             ]
 
+    def accumulate(self, leaf: Tensor, gradient: Tensor) -> None:
+        """As autograd does, for a gradient that nothing else holds. Call it under the shield."""
+        if (tracked := self._state.tracked.get(id(leaf))) and tracked.ref() is leaf:
+            self._before(tracked, gradient)
+        if leaf.grad is None or (leaf.grad.is_sparse and not gradient.is_sparse):
+            leaf.grad = gradient if leaf.grad is None else gradient + leaf.grad
+        else:
+            leaf.grad.add_(gradient)
+
     def _before(self, tracked: Tracked, _: Tensor) -> None:
         runtime, parameter = self._runtime, tracked.ref()
+        if runtime.in_slice and not runtime.shield.is_mine:
+            return  # `accumulate` follows, once for all slices.
         if runtime.active and parameter is not None:
             with runtime.shield, private.unguarded():
                 if unit := self._state.adopt_gradient(tracked, parameter):

@@ -58,6 +58,9 @@ class Modules:
     def knows(self, module: nn.Module) -> bool:
         return self._site(module) is not None
 
+    def attached(self) -> list[tuple[str, nn.Module]]:
+        return [(site.name, module) for site in self._sites.values() if (module := site.ref()) is not None]
+
     def name_of(self, module: nn.Module) -> str | None:
         return site.name if (site := self._site(module)) else None
 
@@ -111,7 +114,7 @@ class Modules:
             return
         runtime = self._runtime
         if (scope := runtime.scopes.top) is not None:
-            with runtime.shield:
+            with runtime.shield.briefly():
                 if scope.units and scope.subject is module and _is_custom(type(module)):
                     with private.unguarded():
                         contexts.adopt_kept_weights(runtime, module, output, scope)

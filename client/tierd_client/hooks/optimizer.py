@@ -24,6 +24,8 @@ from tierd_client.steps.recording import DIVISIBLE
 from tierd_client.units import Kind, Unit
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+_sharing = weakref.WeakKeyDictionary[Optimizer, list[Runtime]]()
+"""The jobs that each optimizer is attached to. Each steps its own parameters, and hands the rest on."""
 
 
 class OptimizerHooks:
@@ -47,6 +49,8 @@ class OptimizerHooks:
                 )
 
     def install(self, optimizer: Optimizer, undo: ExitStack) -> None:
+        _sharing.setdefault(optimizer, []).append(self._runtime)
+        undo.callback(_sharing[optimizer].remove, self._runtime)
         private.never_compile(self._go_last, self._before, self._after)
         self._pre_hook = optimizer.register_step_pre_hook(self._before)
         undo.callback(lambda: self._pre_hook.remove())
@@ -59,7 +63,7 @@ class OptimizerHooks:
         """Take charge of all that the optimizer works on, and return the units."""
         state, units = self._state, []
         for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-            if torch.nn.parameter.is_lazy(parameter):
+            if torch.nn.parameter.is_lazy(parameter) or not self._is_mine(optimizer, parameter):
                 continue
             tracked = state.track(parameter, f"parameter {index} of {type(optimizer).__name__}")
             self._gradients.hook(tracked, parameter)
@@ -80,6 +84,16 @@ class OptimizerHooks:
         parameter.grad = None
         torch.autograd.graph.increment_version(parameter)  # So that a later use of the old value raises.
         return True
+
+    def _is_mine(self, optimizer: Optimizer, parameter: Tensor) -> bool:
+        others = [runtime for runtime in _sharing.get(optimizer, ()) if runtime is not self._runtime]
+        if not others or self._runtime.member(parameter):
+            return True
+        is_here = parameter.device == self._runtime.device.torch_device
+        return not any(
+            other.member(parameter) or (not is_here and parameter.device == other.device.torch_device)
+            for other in others
+        )
 
     def _go_last(self, optimizer: Optimizer, *_: Any) -> None:
         """The parts run in a pre-hook, which must therefore follow all of the user's."""
@@ -104,13 +118,16 @@ class OptimizerHooks:
             with torch.enable_grad():  # Now, so that the passes in it run as they would outside the step.
                 loss = closure()
             kwargs = {**rest, "closure": lambda: loss}
-            changed = (optimizer,), kwargs
+            changed = args[:1], kwargs
         with runtime.shield, private.unguarded():
             runtime.scopes.heal()
             self.before_step()
             units = self.adopt(optimizer)
             stateless = sum(
-                size_of(p) for g in optimizer.param_groups for p in g["params"] if not optimizer.state.get(p)
+                size_of(p)
+                for g in optimizer.param_groups
+                for p in g["params"]
+                if not optimizer.state.get(p) and self._is_mine(optimizer, p)
             )
             found = None
             if self._wants_parts(optimizer, units, stateless):
@@ -122,11 +139,13 @@ class OptimizerHooks:
                 )
                 return changed
 
-        work = [
-            (g, [p for p in g["params"] if id(p) not in self.ledger.stepped]) for g in optimizer.param_groups
-        ]
-        self._run_parts(optimizer, rest, found, work)
-        return (stepping.hollow(optimizer),), kwargs
+        due = {id(p) for group in args[0].param_groups for p in group["params"]} - self.ledger.stepped
+        groups = [(g, [p for p in g["params"] if id(p) in due]) for g in optimizer.param_groups]
+        others = [(g, [p for p in ps if not self._is_mine(optimizer, p)]) for g, ps in groups]
+        self._run_parts(
+            optimizer, rest, found, [(g, [p for p in ps if self._is_mine(optimizer, p)]) for g, ps in groups]
+        )
+        return (stepping.hollow(optimizer, others),), kwargs
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         runtime = self._runtime

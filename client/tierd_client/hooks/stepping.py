@@ -104,10 +104,11 @@ class Stepper:
             group["params"] = all_parameters
 
 
-def hollow(optimizer: Optimizer) -> Optimizer:
-    """A copy with no parameters, on which a step does nothing."""
+def hollow(optimizer: Optimizer, left: Sequence[tuple[Group, Sequence[Tensor]]] = ()) -> Optimizer:
+    """A copy with only the parameters that are `left`. With none, a step on it does nothing."""
+    groups = [{**group, "params": list(parameters)} for group, parameters in left if parameters]
     twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=[{**optimizer.param_groups[0], "params": []}])
+    vars(twin).update(vars(optimizer), param_groups=groups or [{**optimizer.param_groups[0], "params": []}])
     return twin
 
 

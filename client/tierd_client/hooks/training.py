@@ -37,9 +37,9 @@ class Training:
         self.state = ModelState(runtime)
         self._runtime = runtime
         self._activations = Activations(runtime)
-        self._gradients = Gradients(runtime, self.state)
+        self.gradients = Gradients(runtime, self.state)
         self.blocks = Blocks(runtime, self._activations)
-        self.modules = Modules(runtime, self.state, self._activations, self._gradients, self.blocks)
+        self.modules = Modules(runtime, self.state, self._activations, self.gradients, self.blocks)
         self._optimizers: list[OptimizerHooks] = []
         self._stepped: set[OptimizerHooks] = set()
         self._is_listening = False
@@ -55,7 +55,7 @@ class Training:
             (options.recompute, options.step_in_backward, options.master_weights),
         )
         if options.step_in_backward:
-            self._gradients.consume = self._consume
+            self.gradients.consume = self._consume
         ops.start(runtime, self.blocks if options.recompute else None)
         undo.callback(ops.stop, runtime)
         undo.callback(self.state.remove_hooks)
@@ -70,14 +70,14 @@ class Training:
         with runtime.shield, private.unguarded():
             if not self._is_listening:  # Not earlier: it imports much of torch, which `put` does not need.
                 self._undo.enter_context(regions.listening(self.modules))
-                sharded.Shards(runtime, self.state, self._gradients, self.modules.name_of).install(self._undo)
+                sharded.Shards(runtime, self.state, self.gradients, self.modules.name_of).install(self._undo)
                 self._is_listening = True
             for model in models:
                 self.modules.add(model)
             for optimizer in optimizers:
                 if any(hooks.ref() is optimizer for hooks in self._optimizers):
                     continue
-                hooks = OptimizerHooks(runtime, self.state, self._gradients, optimizer, len(self._optimizers))
+                hooks = OptimizerHooks(runtime, self.state, self.gradients, optimizer, len(self._optimizers))
                 hooks.before_step = self._between_steps
                 hooks.on_step = functools.partial(self._on_step, hooks)
                 hooks.install(optimizer, self._undo)
@@ -110,7 +110,7 @@ class Training:
         runtime.share.claim()
         for hooks in self._optimizers:
             hooks.ledger.before_pass()
-        trained = self._activations.loaded_any or self._gradients.produced_any
+        trained = self._activations.loaded_any or self.gradients.produced_any
         if trained and not self._optimizers:
             self._end_step(counts=True)
         elif site in self._called and not trained and not self._activations.saved_any:
@@ -143,10 +143,10 @@ class Training:
     def _end_step(self, *, counts: bool) -> None:
         runtime = self._runtime
         self.blocks.new_step()
-        runtime.pacer.end(hash((*self._outline, self._gradients.accumulated_any)))
+        runtime.pacer.end(hash((*self._outline, self.gradients.accumulated_any)))
         self._outline.clear()
         self._activations.new_step()
-        self._gradients.new_step()
+        self.gradients.new_step()
         self._stepped.clear()
         self._called.clear()
         self.steps += counts

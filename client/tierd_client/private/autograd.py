@@ -1,6 +1,7 @@
 """Autograd: the running backward pass, and saved-tensor hooks."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,3 +44,15 @@ def leaf_before_cast(tensor: Tensor) -> Tensor | None:
     if node is None or node.name() != "ToCopyBackward0":
         return None
     return getattr(node.next_functions[0][0], "variable", None)
+
+
+@contextlib.contextmanager
+def post_accumulate_hooks_taken(leaf: Tensor) -> Iterator[list[Callable[[Tensor], None]]]:
+    """Inside, they are the caller's to run. Autograd would run them even where it accumulates nothing."""
+    hooks = leaf._post_accumulate_grad_hooks or {}
+    taken = dict(hooks)
+    hooks.clear()
+    try:
+        yield list(taken.values())
+    finally:
+        hooks.update(taken)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,6 +44,25 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
     return [value for value in found if isinstance(value, Tensor)]
 
 
+def checks_device(node: torch.fx.Node) -> bool:
+    """Whether a graph's op only holds a tensor to the device and dtype that it was captured with."""
+    return node.target is torch.ops.aten._assert_tensor_metadata.default
+
+
+def aliased_arguments(node: torch.fx.Node) -> tuple[list[torch.fx.Node], list[torch.fx.Node]]:
+    """Those of a graph's op that its result may share memory with, and those that it writes."""
+    if (schema := getattr(node.target, "_schema", None)) is None:  # An item of a tuple, or a nested graph.
+        return node.all_input_nodes[:1] if node.target is operator.getitem else [], []
+    viewed: list[torch.fx.Node] = []
+    written: list[torch.fx.Node] = []
+    for position, argument in enumerate(schema.arguments):
+        if argument.alias_info is not None:
+            value = node.args[position] if position < len(node.args) else node.kwargs.get(argument.name)
+            torch.fx.map_arg(value, viewed.append)
+            torch.fx.map_arg(value if argument.alias_info.is_write else None, written.append)
+    return viewed, written
+
+
 @functools.cache
 def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     names = [argument.name for argument in op._schema.arguments]
@@ -65,6 +85,7 @@ def plain_kernels() -> Iterator[None]:
         yield
 
 
+_MADE_OF_OTHERS = "CompositeImplicitAutograd"
 _PASSED_THROUGH = ("detach", "alias", "lift_fresh", "view", "t", "transpose.int", "expand", "slice.Tensor")
 """Views take no memory. The first three must not reach Python: subclasses are made from their results."""
 
@@ -74,6 +95,52 @@ def _op_named(name: str) -> Any:
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def _spare_key(*names: str) -> tuple[str, Any]:
+    for name in names:
+        if (key := _C._parse_dispatch_key(name)) is not None and not _C._dispatch_has_backend_fallback(key):
+            return name, key
+    raise TierdError(f"torch {torch.__version__} has no spare dispatch key. Install torch 2.13.")
+
+
+def uninterposed() -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(Interposer.keys)
+    return guard
+
+
+class RandomOps:
+    """Runs each kernel that draws random numbers inside `context()`, on the threads where it is turned on.
+
+    All other ops pass it in C++, and so cost nothing.
+    """
+
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        spare, self._key = _spare_key("TESTING_ONLY_GenericMode", "DeferredInit")
+        key_set = _C.DispatchKeySet(self._key)
+
+        def kernel(op: Any, chance: int | None, /, *args: Any, **kwargs: Any) -> Any:
+            is_idle = chance is not None and not (
+                args[chance] if chance < len(args) else kwargs.get("dropout_p")
+            )
+            with _C._ExcludeDispatchKeyGuard(key_set), contextlib.nullcontext() if is_idle else context():
+                return op(*args, **kwargs)
+
+        self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        self._libraries[0].fallback(torch.library.fallthrough_kernel, spare)
+        for name in _C._dispatch_get_all_op_names():
+            if name.startswith("aten::") and not _C._dispatch_has_kernel_for_dispatch_key(
+                name, _MADE_OF_OTHERS
+            ):
+                op = _op_named(name)
+                if torch.Tag.nondeterministic_seeded in op.tags:
+                    chance = next(
+                        (i for i, a in enumerate(op._schema.arguments) if a.name == "dropout_p"), None
+                    )
+                    self._libraries[1].impl(op, functools.partial(kernel, op, chance), spare)
+
+    def turn(self, on: bool) -> None:
+        _C._dispatch_tls_set_dispatch_key_included(self._key, on)
 
 
 class Interposer:
@@ -88,13 +155,7 @@ class Interposer:
     """Those that interposers have taken."""
 
     def __init__(self, handler: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        keys = {name: _C._parse_dispatch_key(name) for name in ("Fake", "DeferredInit")}
-        spare = [
-            n for n, key in keys.items() if key is not None and not _C._dispatch_has_backend_fallback(key)
-        ]
-        if not spare:
-            raise TierdError(f"torch {torch.__version__} has no spare dispatch key. Install torch 2.13.")
-        self._key = keys[spare[0]]
+        spare, self._key = _spare_key("Fake", "DeferredInit")
         key_set = _C.DispatchKeySet(self._key)
         Interposer.keys |= key_set
 
@@ -107,15 +168,15 @@ class Interposer:
 
         never_compile(fallback, kernel)
         self._library = torch.library.Library("_", "IMPL")
-        self._library.fallback(fallback, spare[0])
+        self._library.fallback(fallback, spare)
         # Where Python dispatch is turned off, as it is for fake tensors, torch cannot call a fallback.
         self._kernels: dict[str, Any] = {n: torch.library.Library(n, "IMPL") for n in ("aten", "prims")}
         for name in _C._dispatch_get_all_op_names():
             namespace, _, short = name.partition("::")
             if namespace == "aten" and short in _PASSED_THROUGH:
-                self._kernels[namespace].impl(short, torch.library.fallthrough_kernel, spare[0])
+                self._kernels[namespace].impl(short, torch.library.fallthrough_kernel, spare)
             elif namespace in self._kernels:
-                self._kernels[namespace].m.impl(name, spare[0], functools.partial(kernel, name), False)
+                self._kernels[namespace].m.impl(name, spare, functools.partial(kernel, name), False)
 
     def turn(self, on: bool) -> None:
         _C._dispatch_tls_set_dispatch_key_included(self._key, on)

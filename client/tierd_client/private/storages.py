@@ -11,7 +11,7 @@ import torch
 import torch.utils._device
 from torch import Tensor, UntypedStorage
 
-from tierd_client.private.dispatcher import Interposer
+from tierd_client.private.dispatcher import uninterposed
 
 _C: Any = torch._C
 
@@ -93,7 +93,7 @@ def set_allocator_settings(settings: str) -> None:
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
-    with _C._ExcludeDispatchKeyGuard(Interposer.keys):  # The way through Python costs far more than the ops.
+    with uninterposed():  # The way through Python costs far more than the ops.
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 

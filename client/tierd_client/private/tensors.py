@@ -97,6 +97,23 @@ def tensors_within(value: Any) -> Iterator[Tensor]:
             yield leaf
 
 
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, and their layout, which has `unflatten`."""
+    return torch.utils._pytree.tree_flatten(value)
+
+
+def share_contents(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """Give `module` the very parameters, buffers and children of `other`, under the same names."""
+    for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        vars(module)[name] = vars(other)[name]
+
+
+def lend(module: torch.nn.Module, name: str, value: Tensor | torch.nn.Module) -> None:
+    """Register it under a name that may have dots."""
+    is_module, is_parameter = isinstance(value, torch.nn.Module), isinstance(value, torch.nn.Parameter)
+    vars(module)["_modules" if is_module else "_parameters" if is_parameter else "_buffers"][name] = value
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of nested containers, with `function` applied to their tensors."""
     return torch.utils._pytree.tree_map_only(Tensor, function, value)
@@ -125,6 +142,13 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
         return []
     found = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [leaf for part in found if isinstance(part, Tensor) for leaf in inner_tensors(part) or [part]]
+
+
+def mixes_samples(module: torch.nn.Module) -> bool:
+    norms = torch.nn.modules.batchnorm
+    if isinstance(module, norms._BatchNorm):
+        return module.training or module.running_mean is None
+    return isinstance(module, norms._NormBase) and module.training and module.track_running_stats
 
 
 def is_real_optimizer(optimizer: torch.optim.Optimizer) -> bool:

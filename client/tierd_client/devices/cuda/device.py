@@ -103,10 +103,11 @@ class CudaDevice:
     def wait(self, event: Event) -> None:
         self._compute.wait(event)
 
+    def generators(self) -> list[torch.Generator]:
+        return [torch.default_generator, torch.cuda.default_generators[self.torch_device.index]]
+
     def save_random(self) -> Callable[[], bool]:
-        return generators.save(
-            torch.default_generator, torch.cuda.default_generators[self.torch_device.index]
-        )
+        return generators.save(*self.generators())
 
     # The limit
 

@@ -1,0 +1,1 @@
+"""One model over several devices: its graph is captured, costed, placed, and run in segments."""

@@ -1,0 +1,102 @@
+"""A model's forward pass as a graph of torch's ops, for inputs of one shape."""
+
+import copy
+import operator
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tierd.errors import SettingError
+from tierd_client import private
+from tierd_client.hooks import ops
+
+
+class Capture:
+    """Made from a copy on the CPU whose weights have no pages, wherever the real ones are."""
+
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        program = _export(model, args, kwargs)
+        signature, self.module = program.graph_signature, program.graph_module
+        if any(spec.kind is not OutputKind.USER_OUTPUT for spec in signature.output_specs):
+            raise SettingError("The model assigns to its buffers or inputs. Change them in place instead.")
+        nodes = [n for n in program.graph.nodes if not private.checks_device(n)]
+        self.inputs: list[fx.Node] = []
+        self.weights: dict[fx.Node, str] = {}
+        """Parameters and buffers, with their names in the model."""
+        self.constants = {n: operator.attrgetter(n.target)(self.module) for n in nodes if n.op == "get_attr"}
+        for node, spec in zip(nodes, signature.input_specs, strict=False):
+            if spec.kind is InputKind.USER_INPUT:
+                self.inputs.append(node)
+            elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+                self.weights[node] = str(spec.target)
+            else:
+                self.constants[node] = program.constants[str(spec.target)]
+        self.ops: list[fx.Node] = [node for node in nodes if node.op == "call_function"]
+        self.outputs, self.output_layout = nodes[-1].args[0], program.call_spec.out_spec
+        self._model = model
+
+    def weight(self, node: fx.Node) -> Tensor:
+        found: Tensor = operator.attrgetter(self.weights[node])(self._model)
+        return found
+
+    def groups(self) -> dict[fx.Node, fx.Node]:
+        """Each op's and weight's representative. A group shares memory that is lasting or written."""
+        aliases, groups = _Sets(), _Sets()
+        firsts: dict[int, fx.Node] = {}
+        for node in self.weights:
+            aliases.join(node, firsts.setdefault(id(self.weight(node)), node))
+        written = []
+        for node in self.ops:
+            viewed, changed = private.aliased_arguments(node)
+            written += changed
+            for other in viewed:
+                aliases.join(node, other)
+            if node.target is operator.getitem:
+                groups.join(node, node.all_input_nodes[0])
+        bound = {aliases.find(node) for node in (*self.weights, *written)}
+        for node in self.ops:
+            for other in (node, *node.all_input_nodes):
+                if aliases.find(other) in bound:
+                    groups.join(node, aliases.find(other))
+        for node in self.weights:
+            groups.join(node, aliases.find(node))
+        return {node: groups.find(node) for node in (*self.weights, *self.ops)}
+
+
+class _Sets:
+    def __init__(self) -> None:
+        self._parents: dict[fx.Node, fx.Node] = {}
+
+    def find(self, node: fx.Node) -> fx.Node:
+        while (parent := self._parents.get(node, node)) is not node:
+            self._parents[node] = self._parents.get(parent, parent)
+            node = self._parents[node]
+        return node
+
+    def join(self, one: fx.Node, other: fx.Node) -> None:
+        self._parents[self.find(one)] = self.find(other)
+
+
+def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.ExportedProgram:
+    def blank(tensor: Tensor) -> Tensor:
+        found = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor.requires_grad_
+        return kind(found, tensor.requires_grad)
+
+    ops.hold_off(True)
+    try:
+        memo = {id(tensor): blank(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        twin, inputs = copy.deepcopy(model, memo), private.map_tensors(blank, (args, kwargs))
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+            return torch.export.export(twin, *inputs, strict=False)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise SettingError(
+            f"torch.export cannot capture {type(model).__name__}: {reason} Its path must not depend on the "
+            "values of tensors, and it must return tensors (for Transformers, set use_cache=False)."
+        ) from error
+    finally:
+        ops.hold_off(False)

@@ -1,0 +1,105 @@
+"""A job for each device of a partitioned model, which takes in the optimizers that are made for it."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tierd_client import devices, private
+from tierd_client.hooks.patches import Patch
+from tierd_client.job import Job
+from tierd_client.parallel.partitioned.segments import Run
+from tierd_client.sharing.needs import ROOM_BYTES
+
+_FRAMEWORK_BYTES = 3 * ROOM_BYTES
+"""For what torch itself comes to hold in RAM once it trains."""
+_open: "weakref.WeakSet[Tiering]" = weakref.WeakSet()
+
+
+def _note(optimizer: Optimizer, *_: Any) -> None:
+    for tiering in _open:
+        tiering.candidates.add(optimizer)
+
+
+def _add_group(original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    _note(optimizer)
+
+
+_NEW_OPTIMIZERS = Patch(Optimizer, "add_param_group", _add_group)
+
+
+class Tiering:
+    def __init__(
+        self,
+        limits: Mapping[torch.device, int],
+        weights: Iterable[tuple[str, Tensor, torch.device]],
+        options: dict[str, Any],
+    ) -> None:
+        self.jobs: dict[torch.device, Job] = {}
+        self.candidates = weakref.WeakSet[Optimizer]()
+        self._seen = weakref.WeakSet[Optimizer]()
+        self._holders = {device: nn.Module() for device in limits}
+        for name, weight, device in weights:
+            private.lend(self._holders[device], name, weight)
+        with contextlib.ExitStack() as undo:
+            for device, holder in self._holders.items():
+                limit = limits[device] + (_beside(holder) if device.type == "cpu" else 0)
+                self.jobs[device] = undo.enter_context(Job(device=device, memory=limit, **options))
+            for device, holder in self._holders.items():
+                _move(self.jobs[device], holder, device)
+            undo.enter_context(_NEW_OPTIMIZERS)
+            undo.enter_context(register_optimizer_step_post_hook(_note))
+            _open.add(self)
+            self.close = weakref.finalize(self, undo.pop_all().close)
+
+    def add(self, run: Run) -> nn.Module:
+        """Keep what it returns for as long as `run` is in use."""
+        kept = nn.ModuleList()
+        for device, job in self.jobs.items():
+            kept.append(named := nn.Module())
+            for name, segment in run.segments:
+                if segment.device == device:
+                    private.lend(named, name, segment)
+            if self.close.alive:
+                job.attach(
+                    [named, self._holders[device]]
+                )  # The second gives the weights their own names back.
+        return kept
+
+    def adopt_optimizers(self) -> None:
+        while self.candidates and self.close.alive:
+            if (optimizer := self.candidates.pop()) not in self._seen:
+                own = {id(p) for holder in self._holders.values() for p in holder.parameters()}
+                if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
+                    for job in self.jobs.values():
+                        job.attach([], optimizer)
+                self._seen.add(optimizer)
+
+
+def _beside(holder: nn.Module) -> int:
+    """What the process needs apart from the weights, since a limit on the CPU covers all of it."""
+    device = devices.open_device(torch.device("cpu"))
+    device.reclaim()
+    weight_bytes = sum(weight.nbytes for weight in holder.parameters() if weight.is_cpu)
+    return max(0, device.used_bytes() - weight_bytes) + _FRAMEWORK_BYTES
+
+
+def _move(job: Job, holder: nn.Module, device: torch.device) -> None:
+    """Each tensor stays the same object, so the model and any optimizer still hold it."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        if tensor.device != device and not isinstance(tensor, nn.Parameter):
+            tensor.data = tensor.data.to(device)
+        return tensor.to(device)
+
+    with job.building():
+        for name, tensor in (*holder.named_parameters(), *holder.named_buffers()):
+            private.lend(single := nn.Module(), name, tensor)
+            private.convert(single, moved)
+    job.attach(holder)

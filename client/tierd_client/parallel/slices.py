@@ -1,0 +1,141 @@
+"""Batch-level parallelism: slices of a batch pass each block together, in threads. See Note [Turns]."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tierd.errors import SettingError
+from tierd_client import private
+from tierd_client.hooks import ops
+from tierd_client.hooks.training import Training
+from tierd_client.parallel import chance, sums
+from tierd_client.runtime import Runtime
+from tierd_client.shield import defer_interrupts
+from tierd_client.turns import Abandoned, Turns
+
+T = TypeVar("T")
+
+
+def backward_in_slices(
+    runtime: Runtime, training: Training, loss_of: Callable[[Any], Tensor], batch: Any, count: int
+) -> Tensor:
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise SettingError(f"slices= must be a whole number, 1 or more, not {count!r}.")
+    for name, module in training.modules.attached():
+        _check(name, module)
+    parts, weights = _cut(batch, count)
+    states = chance.states_for(runtime.device, len(parts))
+
+    def forward(number: int) -> Tensor:
+        loss = loss_of(parts[number])
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise SettingError(
+                "loss_of must return the slice's mean loss, as one number that has a gradient."
+            )
+        return loss * weights[number]
+
+    with chance.private_states(runtime.device):
+        losses = _together(runtime, states, forward, autocast=True)
+        with sums.summing(runtime, training.gradients, losses):
+            _together(runtime, states, lambda number: losses[number].backward(), autocast=False)
+    return torch.stack([loss.detach().reshape(()) for loss in losses]).sum()
+
+
+def _check(name: str, module: nn.Module) -> None:
+    if isinstance(module, DistributedDataParallel) or private.is_sharded(module):
+        raise SettingError(
+            f"backward_slices cannot run {name}, whose ranks wait for one another in backward."
+        )
+    if private.mixes_samples(module):
+        raise SettingError(
+            f"{name} ({type(module).__name__}) takes statistics over the batch, so slices would change its "
+            "result. Put it in eval mode, or use GroupNorm or LayerNorm."
+        )
+
+
+def _cut(batch: Any, count: int) -> tuple[list[Any], list[float]]:
+    """Along the first dimension, with each slice's share of the samples."""
+    batch = dict(batch) if isinstance(batch, Mapping) and not isinstance(batch, dict) else batch
+    lengths = {len(tensor) for tensor in private.tensors_within(batch) if tensor.dim()}
+    if len(lengths) != 1 or 0 in lengths:
+        raise SettingError(
+            f"The batch's tensors must all have one first dimension, but have {sorted(lengths)}."
+        )
+    (length,) = lengths
+    count = min(count, length)
+    spans = [slice(-(-length * n // count), -(-length * (n + 1) // count)) for n in range(count)]
+
+    def part(span: slice) -> Any:
+        return private.map_tensors(lambda tensor: tensor[span] if tensor.dim() else tensor, batch)
+
+    return list(map(part, spans)), [(span.stop - span.start) / length for span in spans]
+
+
+def _together(
+    runtime: Runtime, states: Sequence[chance.States], work: Callable[[int], T], *, autocast: bool
+) -> list[T]:
+    turns, results, errors = Turns(len(states)), dict[int, T](), list[BaseException]()
+    threads_before = torch.get_num_threads()
+    surroundings = _surroundings(runtime, max(1, threads_before // len(states)), autocast=autocast)
+    ended = threading.Semaphore(0)
+
+    def run(number: int) -> None:
+        try:
+            with turns.seated(number), surroundings(), chance.drawing_from(states[number]):
+                results[number] = work(number)
+        except BaseException as error:
+            turns.is_abandoned = True
+            errors.extend([] if isinstance(error, Abandoned) else [error])
+        finally:
+            with runtime.shield:
+                runtime.scopes.close_from(0)
+            ended.release()
+
+    threads = [threading.Thread(target=run, args=(n,), name=f"slice-{n}") for n in range(len(states))]
+    defer_interrupts(True)
+    try:
+        with runtime.shield:  # Which holds Ctrl-C back until all have started.
+            runtime.shield.turns = turns
+            for thread in threads:
+                thread.start()
+        for _ in threads:
+            ended.acquire()
+    except BaseException:
+        turns.is_abandoned = True
+        raise
+    finally:
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
+        runtime.shield.turns, runtime.loop_thread = None, threading.current_thread()
+        torch.set_num_threads(threads_before)
+        ops.refresh()
+    if errors:
+        raise errors.pop(0)
+    return [results[number] for number in range(len(states))]
+
+
+def _surroundings(
+    runtime: Runtime, threads: int, *, autocast: bool
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """The calling thread's settings, for another to take on."""
+    kind, stream = runtime.device.torch_device.type, runtime.device.note_stream()
+    dtype = torch.get_autocast_dtype(kind) if autocast and torch.is_autocast_enabled(kind) else None
+
+    @contextlib.contextmanager
+    def enter() -> Iterator[None]:
+        torch.set_num_threads(threads)
+        torch.set_autocast_cache_enabled(False)  # All threads share it, and the first to leave clears it.
+        ops.refresh()
+        with (
+            contextlib.nullcontext() if stream is None else torch.get_device_module(kind).stream(stream),
+            torch.autocast(kind, dtype) if dtype else contextlib.nullcontext(),
+            torch.autograd.set_multithreading_enabled(False),  # Or a GPU's one thread would run all slices.
+        ):
+            yield
+
+    return enter

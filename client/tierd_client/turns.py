@@ -1,0 +1,77 @@
+"""Several threads in one job.
+
+Note [Turns]
+No memory may move under a running kernel, and a plan needs the same uses in the same order in every step.
+So the threads alternate between two phases. They compute at once, each until it needs the runtime. When all
+have got that far, they enter it one by one, in their order, and none goes on before the last has left.
+Threads that run the same code thus use each weight in consecutive turns.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+
+class Abandoned(BaseException):
+    """Another thread has failed."""
+
+
+class _Seat(threading.local):
+    number: int | None = None
+
+
+class Turns:
+    def __init__(self, count: int) -> None:
+        self.is_abandoned = False
+        self._seat, self._lock = _Seat(), threading.Lock()
+        self._bells = [threading.Lock() for _ in range(count)]
+        self._computing = count
+        self._arrived: list[int] = []
+        self._queue = deque[int]()
+        for bell in self._bells:
+            bell.acquire()
+
+    @property
+    def is_seated(self) -> bool:
+        return self._seat.number is not None
+
+    @property
+    def number(self) -> int:
+        assert self._seat.number is not None
+        return self._seat.number
+
+    @contextlib.contextmanager
+    def seated(self, number: int) -> Iterator[None]:
+        self._seat.number = number
+        try:
+            yield
+        finally:
+            self._seat.number = None
+            self._stop_computing(None)
+
+    def begin(self) -> None:
+        number = self.number
+        if self.is_abandoned:
+            raise Abandoned
+        self._stop_computing(number)
+        self._bells[number].acquire()
+
+    def end(self) -> None:
+        number = self._queue.popleft()
+        if self._queue:
+            self._bells[self._queue[0]].release()
+            self._bells[number].acquire()
+            return
+        arrived, self._arrived, self._computing = self._arrived, [], len(self._arrived)
+        for other in arrived:
+            if other != number:
+                self._bells[other].release()
+
+    def _stop_computing(self, number: int | None) -> None:
+        with self._lock:
+            self._arrived += [] if number is None else [number]
+            self._computing -= 1
+            if not self._computing and self._arrived:
+                self._queue.extend(sorted(self._arrived))
+                self._bells[self._queue[0]].release()

@@ -1,0 +1,136 @@
+"""`backward_slices`."""
+
+import signal
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.client.harness import DEVICE, bits, mlp, new_job, randn, room, squeeze, with_adam
+from tests.support import MIB
+from tierd_client import TierdError
+
+
+def loss_of(model):
+    return lambda batch: (model(batch["x"]) - batch["y"]).square().mean()
+
+
+def batch_of(rows, width):
+    return {"x": randn(rows, width), "y": randn(rows, width)}
+
+
+def assert_close(model, expected):
+    for parameter, gradient in zip(model.parameters(), expected, strict=True):
+        torch.testing.assert_close(parameter.grad.cpu(), gradient, rtol=1e-4, atol=1e-8)
+
+
+def gradients(model):
+    found = [parameter.grad.cpu() for parameter in model.parameters()]
+    model.zero_grad()
+    return found
+
+
+def test_four_slices_give_the_batchs_gradient_and_read_a_fraction_of_what_micro_batches_do():
+    model, batch = mlp(768, 6), batch_of(5, 768)
+    (loss := loss_of(model)(batch)).backward()
+    expected, read = gradients(model), []
+
+    def accumulate():
+        for rows in torch.arange(5).tensor_split(4):
+            (loss_of(model)({key: value[rows] for key, value in batch.items()}) * len(rows) / 5).backward()
+
+    def in_slices():
+        torch.testing.assert_close(job.backward_slices(loss_of(model), batch, slices=4), loss.detach())
+
+    for way in (accumulate, in_slices):
+        with squeeze(new_job()).attach(model) as job:
+            for _ in range(4):
+                model.zero_grad()
+                before = job.stats()["fetched_bytes"]
+                way()
+            read.append(job.stats()["fetched_bytes"] - before)
+            assert job._runtime.pacer.is_vouched_for
+            assert_close(model, expected)
+    assert 6 * 2 * MIB < read[1] <= 0.35 * read[0]
+
+
+class Noisy(nn.Module):
+    """Slices take different ways through it, and it draws again in backward."""
+
+    def __init__(self, checkpoints):
+        super().__init__()
+        self.first, self.extra = nn.Sequential(*mlp(64, 1), nn.Dropout()), mlp(64, 1)
+        self.checkpoints, self.masks = checkpoints, []
+
+    def forward(self, x):
+        hidden = checkpoint(self.first, x, use_reentrant=False) if self.checkpoints else self.first(x)
+        self.masks.append(bits(hidden[0] == 0))
+        return self.extra(self.extra(hidden)) if len(x) % 2 else hidden
+
+
+def test_a_run_repeats_bit_for_bit_with_dropout_however_it_is_tiered():
+    def run(prepare, checkpoints=False, **options):
+        torch.manual_seed(0)
+        model, optimizer = with_adam(Noisy(checkpoints))
+        with prepare(new_job(**options)).attach(model, optimizer) as job:
+            for _ in range(3):
+                job.backward_slices(loss_of(model), batch_of(70, 64), slices=4)
+                optimizer.step()
+                optimizer.zero_grad()
+            assert len(set(model.masks)) == 12
+            return bits([model, randn(1)])
+
+    expected = run(lambda job: job)
+    assert run(squeeze) == run(squeeze, checkpoints=True) == run(squeeze, step_in_backward=True) == expected
+
+
+@pytest.mark.own_process
+def test_slices_keep_a_real_limit():
+    job = new_job(memory=room(130))
+    with job.building(), torch.device(DEVICE):
+        model = mlp(1536, 14)
+    job.attach(model, optimizer := torch.optim.SGD(model.parameters()))
+    for _ in range(3):
+        job.backward_slices(loss_of(model), batch_of(8, 1536), slices=4)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert job.stats()["overshoot_bytes"] == 0 and job.stats()["fetched_bytes"] > 300 * MIB
+
+
+def test_what_cannot_be_sliced_is_refused_and_the_job_goes_on():
+    model, batch = nn.Sequential(*mlp(64, 2), nn.BatchNorm1d(64, device=DEVICE)), batch_of(7, 64)
+    job, loss = squeeze(new_job()).attach(model), loss_of(model)
+    with pytest.raises(TierdError, match=r"^4 \(BatchNorm1d\) takes statistics"):
+        job.backward_slices(loss, batch, slices=2)
+    model.eval()
+
+    def reentrant(part):
+        return checkpoint(model, part["x"].clone().requires_grad_(), use_reentrant=True).mean()
+
+    def interrupted(part):
+        if len(part["x"]) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while True:
+                loss(part)
+        return loss(part)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    for arguments, kind, reason in [
+        ((loss, batch, 0), TierdError, "1 or more"),
+        ((loss, batch | {"y": randn(3, 64)}, 2), TierdError, r"have \[3, 7\]"),
+        ((lambda part: model(part["x"]), batch, 2), TierdError, "mean loss"),
+        ((reentrant, batch, 2), TierdError, "use_reentrant=False"),
+        ((lambda part: loss(part) * {4: 1}[len(part["x"])], batch, 2), KeyError, "3"),
+        ((interrupted, batch, 2), KeyboardInterrupt, None),
+    ]:
+        with pytest.raises(kind, match=reason):
+            job.backward_slices(*arguments)
+    signal.signal(signal.SIGINT, previous)
+    loss(batch).backward()
+    expected = gradients(model)
+    job.backward_slices(loss, batch, slices=100)
+    assert_close(model, expected)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert job.backward_slices(lambda part: model[0](part["x"]).mean(), batch).dtype is torch.bfloat16
