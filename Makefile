@@ -56,4 +56,6 @@ bench: $(READY)
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.pretrained
 	$(BIN)/python -m bench.workers
+	$(BIN)/python -m bench.slices
+	$(BIN)/python -m bench.partition
 	$(BIN)/python -m bench.watching

@@ -10,7 +10,7 @@ Threads that run the same code thus use each weight in consecutive turns.
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class Abandoned(BaseException):
@@ -22,7 +22,9 @@ class _Seat(threading.local):
 
 
 class Turns:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, step_aside: Callable[[], Callable[[], None]]) -> None:
+        """`step_aside` lets go of what others may need, and returns the call that retakes it."""
+        self._step_aside, self._retakes = step_aside, dict[int, Callable[[], None]]()
         self.is_abandoned = False
         self._seat, self._lock = _Seat(), threading.Lock()
         self._bells = [threading.Lock() for _ in range(count)]
@@ -54,6 +56,7 @@ class Turns:
         number = self.number
         if self.is_abandoned:
             raise Abandoned
+        self._retakes[number] = self._step_aside()
         self._stop_computing(number)
         self._bells[number].acquire()
 
@@ -62,11 +65,12 @@ class Turns:
         if self._queue:
             self._bells[self._queue[0]].release()
             self._bells[number].acquire()
-            return
-        arrived, self._arrived, self._computing = self._arrived, [], len(self._arrived)
-        for other in arrived:
-            if other != number:
-                self._bells[other].release()
+        else:
+            arrived, self._arrived, self._computing = self._arrived, [], len(self._arrived)
+            for other in arrived:
+                if other != number:
+                    self._bells[other].release()
+        self._retakes.pop(number)()
 
     def _stop_computing(self, number: int | None) -> None:
         with self._lock:

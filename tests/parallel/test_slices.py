@@ -129,8 +129,9 @@ def test_what_cannot_be_sliced_is_refused_and_the_job_goes_on():
             job.backward_slices(*arguments)
     signal.signal(signal.SIGINT, previous)
     loss(batch).backward()
-    expected = gradients(model)
+    expected, kinds = gradients(model), set()
     job.backward_slices(loss, batch, slices=100)
     assert_close(model, expected)
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        assert job.backward_slices(lambda part: model[0](part["x"]).mean(), batch).dtype is torch.bfloat16
+        job.backward_slices(lambda part: kinds.add((out := model[0](part["x"])).dtype) or out.mean(), batch)
+    assert kinds == {torch.bfloat16}

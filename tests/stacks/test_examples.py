@@ -38,7 +38,7 @@ def run(folder, monkeypatch, capsys):
 def test_the_examples_with_language_models(folder, run):
     llama().save_pretrained(folder)
     tokenizer().save_pretrained(folder)
-    assert "step 1: loss" in run("plain_loop")
+    assert all("step 1: loss" in run(name) for name in ("plain_loop", "slices", "partition"))
     assert "tierd/peak_bytes" in run("trainer_lora") and (folder / "lora-output/adapter_config.json").exists()
     assert ["Resumed" in run("larger_than_memory") for _ in range(2)] == [False, True]
 

@@ -102,6 +102,9 @@ class Activations:
         if saved.inner:
             return self._unpack_wrapper(saved)
         if member is None or not runtime.active:
+            if runtime.in_slice:
+                with runtime.shield:  # A turn all the same, or it would run ahead of a slice with more rows.
+                    pass
             if saved.recompute:
                 saved.recompute()
             leftovers.restore(tensor)

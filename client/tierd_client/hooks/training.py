@@ -113,7 +113,7 @@ class Training:
         trained = self._activations.loaded_any or self.gradients.produced_any
         if trained and not self._optimizers:
             self._end_step(counts=True)
-        elif site in self._called and not trained and not self._activations.saved_any:
+        elif site in self._called and not (trained or self._activations.saved_any or runtime.in_slice):
             self._end_step(counts=not self._optimizers)
         if runtime.pacer.is_open and runtime.share.must_yield:  # Some loops never end a step.
             runtime.share.between_passes()

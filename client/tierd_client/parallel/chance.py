@@ -17,6 +17,8 @@ States = dict[torch.Generator, torch.Tensor]
 
 class _Own(threading.local):
     states: States | None = None
+    shared: States | None = None
+    """The program's, while this thread's are swapped in."""
 
 
 _own, _lock = _Own(), threading.Lock()
@@ -63,19 +65,38 @@ def _with_own(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def _swapped_in() -> Iterator[None]:
-    states, _own.states = _own.states, None
-    if states is None:
+    if _own.states is None or _own.shared is not None:
         yield
         return
-    # The op must not be watched, since its thread would wait for a turn while others wait for the lock.
-    with private.uninterposed(), _lock:
-        shared = {generator: generator.get_state() for generator in states}
-        try:
-            for generator, state in states.items():
-                generator.set_state(state)
-            yield
-        finally:
-            _own.states = states
-            for generator, state in shared.items():
-                states[generator] = generator.get_state()
-                generator.set_state(state)
+    _swap_in()
+    try:
+        yield
+    finally:
+        _swap_out()
+
+
+def step_aside() -> Callable[[], None]:
+    """For a thread that must wait in mid-op, as when autograd saves a mask. See `Turns`."""
+    if _own.shared is None:
+        return lambda: None
+    _swap_out()
+    return _swap_in
+
+
+def _swap_in() -> None:
+    assert _own.states is not None
+    _lock.acquire()
+    _own.shared = _exchanged(_own.states)
+
+
+def _swap_out() -> None:
+    if _own.shared is not None:
+        _own.states, _own.shared = _exchanged(_own.shared), None
+        _lock.release()
+
+
+def _exchanged(states: States) -> States:
+    before = {generator: generator.get_state() for generator in states}
+    for generator, state in states.items():
+        generator.set_state(state)
+    return before

@@ -79,7 +79,7 @@ def _cut(batch: Any, count: int) -> tuple[list[Any], list[float]]:
 def _together(
     runtime: Runtime, states: Sequence[chance.States], work: Callable[[int], T], *, autocast: bool
 ) -> list[T]:
-    turns, results, errors = Turns(len(states)), dict[int, T](), list[BaseException]()
+    turns, results, errors = Turns(len(states), chance.step_aside), dict[int, T](), list[BaseException]()
     threads_before = torch.get_num_threads()
     surroundings = _surroundings(runtime, max(1, threads_before // len(states)), autocast=autocast)
     ended = threading.Semaphore(0)
