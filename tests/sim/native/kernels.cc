@@ -151,6 +151,11 @@ void run_on_cpu(const OperatorHandle& op, Stack* stack) {
   }
 }
 
+void order(int later, int earlier) {
+  auto* event = sim_new_event();
+  sim_record(event, earlier), sim_wait(later, event), sim_delete_event(event);
+}
+
 void copy(const OperatorHandle& op, Stack* stack) {
   bool non_blocking = torch::jit::pop(*stack).toBool();
   Tensor source = torch::jit::pop(*stack).toTensor(), target = stack->back().toTensor();
@@ -167,7 +172,11 @@ void copy(const OperatorHandle& op, Stack* stack) {
   at::AutoDispatchBelowADInplaceOrView below;
   Launch launch;
   Stack arguments = {launch.to_cpu(target, true), launch.to_cpu(source, false), false};
+  // As in torch, a copy between two GPUs comes after the current streams of both, and before their later work.
+  int other = !crosses && target.device() != source.device() ? stream_on(source.device().index()) : stream;
+  if (other != stream) order(stream, other), order(other, stream);
   launch.start("aten::copy_");
+  if (other != stream) order(stream, other), order(other, stream);
   op.redispatchBoxed(kOnCpu, &arguments);
   if (crosses) sim_synchronize_stream(stream);
 }
