@@ -156,7 +156,7 @@ class Job:
     def backward_slices(self, loss_of: Callable[[Any], Tensor], batch: Any, slices: int = 2) -> Tensor:
         """Like `loss_of(batch).backward()`, with slices of the batch in threads. Returns the batch's loss.
 
-        `loss_of` gives the mean loss of a slice.
+        `loss_of` gives the mean loss of a slice, or that and the count of what it is the mean of.
         """
         with self._locked():
             if self._runtime.scopes.top or self._runtime.shield.turns:

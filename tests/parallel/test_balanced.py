@@ -111,7 +111,23 @@ def resumed_and_refused(rank):
         resumed.set_epoch(0)
         assert [first + epoch(resumed), epoch(resumed)] == expected and expected[0] != expected[1]
 
+    assert epoch(broken, 1) != epoch(broken, 1)
+
+    def weights(sampler):
+        """All samples are alike, so the gradient is the same under any right weights."""
+        for batch in sampler:
+            model.zero_grad()
+            (model(torch.zeros(len(batch), 4)).mean()).backward()
+            yield model.module[0].bias.grad.clone()
+
+    expected, uneven = next(weights([[0]])), BalancedBatches(data[:11], 8, model, max_batch=2 + 4 * rank)
+    for sampler in (uneven, unbroken, uneven, [[0] * 5] * 2):
+        with torch.no_grad():
+            assert [model(torch.zeros(len(batch), 4)) for batch in resumed]
+        assert all(torch.allclose(gradient, expected) for gradient in weights(sampler))
+
     for call, reason in [
+        (lambda: BalancedBatches(data, 8, nn.Sequential(model, mlp())), "within one DDP module"),
         (lambda: BalancedBatches(data, 8, model.module), "DDP or FSDP2 module, not Sequential"),
         (lambda: BalancedBatches(data, 8.0, model), "whole number"),
         (lambda: BalancedBatches(data, 1, model), "needs a sample"),

@@ -1,6 +1,7 @@
 """`tierd_client.partition`."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -77,8 +78,9 @@ class Awkward(nn.Module):
 def test_other_shapes_and_modes_are_captured_again(method):
     whole = Awkward()
     parted = partition(copy.deepcopy(whole), torch.randn(8, 64), DEVICES, ["1GiB"] * 2, method=method)
-    for rows, scale, is_training in ((8, 1, True), (5, 2, True), (5, 2, False)):
+    for rows, scale, is_training in ((8, 1, True), (8, 1, True), (5, 2, True), (5, 2, False)):
         x = torch.randn(rows, 64)
+        parted.norm.eps = whole.norm.eps = 0.1 + torch.rand(()).item()
         results = [model.train(is_training)(x, scale=scale) for model in (parted, whole)]
         assert results[0]["size"] == rows
         for result in results:
@@ -92,10 +94,23 @@ def test_what_cannot_be_partitioned_is_refused():
         def forward(self, x):
             return x if x.sum() > 0 else -x
 
+    class Reversed(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda _, gradient: -gradient)
+
+    class Then(nn.Linear):
+        def __init__(self, function):
+            super().__init__(64, 64)
+            self.function = function
+
+        def forward(self, x):
+            return self.function(super().forward(x))
+
     x, tied = torch.ones(1, 64), nn.Sequential(*(nn.Linear(64, 64) for _ in range(5)))
     tied[4].weight = tied[0].weight
     for model, more, reason in [
         (Choosy(1, 1), {}, "cannot capture Choosy"),
+        (Then(lambda x: Reversed.apply(x)), {}, "autograd function Reversed"),
+        (Then(lambda x: x * random.random()), {}, "random numbers"),
         (tied, {"method": "contiguous"}, "early and a late op use 0.weight, .*4.weight"),
         (tied, {"method": "pardn"}, "Did you mean 'pardnn'"),
         (tied, {"stage": 0}, "needs method="),
@@ -121,6 +136,9 @@ def in_a_pipeline(rank):
     for name, parameter in stage.named_parameters():
         torch.testing.assert_close(parameter.grad, whole.get_parameter(name).grad, rtol=1e-3, atol=1e-6)
     assert stage.jobs[0].stats()["fetched_bytes"] > 0
+    stage.load_state_dict(stage.state_dict())
+    with pytest.raises(TierdError, match="keeps the mode"):
+        stage.eval()(tokens)
     return [name for name, _ in stage.named_parameters()]
 
 

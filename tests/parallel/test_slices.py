@@ -56,6 +56,20 @@ def test_four_slices_give_the_batchs_gradient_and_read_a_fraction_of_what_micro_
     assert 6 * 2 * MIB < read[1] <= 0.35 * read[0]
 
 
+def test_slices_are_weighted_by_their_counts_and_an_empty_one_is_left_out():
+    model, batch = mlp(64, 1), (randn(6, 64), torch.tensor([1, 2, 3, -100, -100, -100], device=DEVICE))
+
+    def loss_and_count(part):
+        return nn.functional.cross_entropy(model(part[0]), part[1]), (part[1] != -100).sum()
+
+    (loss := loss_and_count(batch)[0]).backward()
+    expected = gradients(model)
+    torch.testing.assert_close(
+        new_job().attach(model).backward_slices(loss_and_count, batch, 3), loss.detach()
+    )
+    assert_close(model, expected)
+
+
 class Noisy(nn.Module):
     """Slices take different ways through it, and it draws again in backward."""
 
@@ -121,6 +135,8 @@ def test_what_cannot_be_sliced_is_refused_and_the_job_goes_on():
         ((loss, batch, 0), TierdError, "1 or more"),
         ((loss, batch | {"y": randn(3, 64)}, 2), TierdError, r"have \[3, 7\]"),
         ((lambda part: model(part["x"]), batch, 2), TierdError, "mean loss"),
+        ((loss, batch | {"names": list("abcdefg")}, 2), TierdError, "only tensors are cut"),
+        ((loss, batch | {"x": model(batch["x"])}, 2), TierdError, "share a tensor"),
         ((reentrant, batch, 2), TierdError, "use_reentrant=False"),
         ((lambda part: loss(part) * {4: 1}[len(part["x"])], batch, 2), KeyError, "3"),
         ((interrupted, batch, 2), KeyboardInterrupt, None),

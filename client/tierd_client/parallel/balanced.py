@@ -41,6 +41,8 @@ class BalancedBatches(Sampler[list[int]]):
         if not isinstance(dataset, Sized):
             raise SettingError(f"The dataset must have a length, which {type(dataset).__name__} has not.")
         module, group = _parallel_module(model)
+        if {id(p) for p in model.parameters() if p.requires_grad} - set(map(id, module.parameters())):
+            raise SettingError("All trained parameters must be within one DDP module, or one FSDP2 root.")
         shared = len(dataset), global_batch, seed if shuffle else None, drop_last
         told: list[Any] = [None] * group.size()
         dist.all_gather_object(told, (shared, max_batch or len(dataset) + global_batch), group)
@@ -66,7 +68,7 @@ class BalancedBatches(Sampler[list[int]]):
         return tuple(self._deal.sizes)
 
     def set_epoch(self, epoch: int) -> None:
-        """Optional: an epoch that is iterated to its end is followed by the next."""
+        """Optional: an epoch that has been trained on is followed by the next."""
         if epoch != self._deal.epoch:
             self._deal.epoch, self._deal.position = epoch, 0
         self._balancer.forget_hands()
@@ -76,11 +78,13 @@ class BalancedBatches(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         deal, balancer = self._deal, self._balancer
+        if balancer.has_trained and deal.position:  # The loop has broken out of the last epoch.
+            deal.epoch += 1
         deal.position, self._is_loaded = deal.position * self._is_loaded, False
-        balancer.start_epoch()
-        for hand, samples in deal.hands(self._rank):
-            balancer.waiting.append(hand)
-            yield samples
+        with balancer.epoch():
+            for hand, samples in deal.hands(self._rank):
+                balancer.expect(hand)
+                yield samples
 
     def state_dict(self) -> dict[str, Any]:
         """It resumes with the first batch that has not reached the model, whatever the loader has fetched."""

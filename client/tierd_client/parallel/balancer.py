@@ -1,8 +1,10 @@
 """Following the model through each batch: weighting its gradients, timing it, and agreeing on new sizes."""
 
 import contextlib
+import itertools
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from tierd_client.parallel.worktime import WorkTime
 _ROUND = 3
 """Batches between two exchanges of times."""
 _REMEMBERED = 9
+_CLOCK = itertools.count(1)
+_by_module = weakref.WeakKeyDictionary[nn.Module, list["Balancer"]]()
 
 
 class _Weighted(torch.autograd.Function):
@@ -42,12 +46,18 @@ class Balancer:
         self._hand: Hand | None = None
         self._is_spent = self._is_fed = False
         """The hand has had a backward pass; the model has had any hand."""
-        self._backward_id = -1
+        self.has_trained = False
+        """In this epoch."""
+        self._dealing: object = None
+        self._dealt_at, self._backward_id = 0, -1
         self._laps: list[tuple[Hand, Callable[[], float]]] = []
         self._times = deque[list[float]](maxlen=_REMEMBERED)
         """Of all workers, for batches of the newest sizes."""
         self._time = WorkTime(devices.open_device(next(module.parameters()).device), _stalled_seconds)
         self._undo = undo = contextlib.ExitStack()
+        self._rivals = _by_module.setdefault(module, [])
+        self._rivals.append(self)
+        undo.callback(self._rivals.remove, self)
         self._time.install(undo, sharded=private.is_sharded(module))
         private.never_compile(self._before, self._after, self._in_backward)
         undo.enter_context(module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True))
@@ -62,20 +72,42 @@ class Balancer:
 
     def forget_hands(self) -> None:
         self.waiting.clear()
-        self._hand = None
+        self._hand, self.has_trained = None, False
 
-    def start_epoch(self) -> None:
+    @contextlib.contextmanager
+    def epoch(self) -> Iterator[None]:
         self.forget_hands()
         self._time.restart()
+        self._dealing = token = object()
+        try:
+            yield
+        finally:
+            self._dealing = None if self._dealing is token else self._dealing
+
+    def expect(self, hand: Hand) -> None:
+        self.waiting.append(hand)
+        self._dealt_at = next(_CLOCK)
+
+    def _claim(self, lengths: set[int]) -> int:
+        """How likely it is that a pass is on one of this sampler's batches. The one that dealt last wins."""
+        is_open = self._dealing is not None or (self._hand is not None and not self._is_spent)
+        is_last_of_epoch = self.has_trained and not self._deal.position  # All that is left has been fetched.
+        has_batch = any(is_last_of_epoch or hand.sizes[self._rank] in lengths for hand in self.waiting)
+        return self._dealt_at if has_batch or (is_open and (self._hand or self.waiting)) else -1
 
     def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not (torch.is_grad_enabled() and self.waiting and (self._is_spent or self._hand is None)):
+        if not torch.is_grad_enabled():
+            self._dealt_at *= self.has_trained  # It may be for validation, and then never is trained on.
             return
         lengths = {len(tensor) for tensor in private.tensors_within([args, kwargs]) if tensor.dim()}
-        fitting = (index for index, hand in enumerate(self.waiting) if hand.sizes[self._rank] in lengths)
-        for _skipped in range(next(fitting, 0)):  # The loop has passed them by.
-            self.waiting.popleft()
-        self._hand, self._is_spent, self._is_fed = self.waiting.popleft(), False, True
+        if self._claim(lengths) < 0 or max(self._rivals, key=lambda rival: rival._claim(lengths)) is not self:
+            self._hand = None
+        elif self.waiting and (self._is_spent or self._hand is None):
+            fitting = (index for index, hand in enumerate(self.waiting) if hand.sizes[self._rank] in lengths)
+            for _skipped in range(next(fitting, 0)):  # The loop has passed them by.
+                self.waiting.popleft()
+            self._hand, self._dealt_at = self.waiting.popleft(), next(_CLOCK)
+            self._is_spent, self._is_fed, self.has_trained = False, True, True
 
     def _after(self, module: nn.Module, _: Any, output: Any) -> Any:
         if self._hand is None or not torch.is_grad_enabled():

@@ -26,7 +26,7 @@ class Deal:
         self.sizes = balance.split(batch, [1.0] * len(most), most)
         self.epoch = self.position = 0
         self.count = 0
-        """Of the hands that have been dealt, in all epochs."""
+        """Of the hands that have been dealt, in this epoch."""
         self.changes = deque[tuple[int, list[int]]]()
         """Sizes, each with the count from which it applies."""
         self._batch, self._drop_last = batch, drop_last
@@ -49,6 +49,7 @@ class Deal:
         if self.seed is not None:
             generator = torch.Generator().manual_seed(self.seed + self.epoch)
             order = torch.randperm(self.length, generator=generator, device="cpu")
+        self.count, self.changes = 0, deque((0, sizes) for _, sizes in self.changes)
         totals = self.totals(self.position)
         for number, total in enumerate(totals, start=1):
             while self.changes and self.changes[0][0] <= self.count:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -28,21 +29,27 @@ def backward_in_slices(
         raise SettingError(f"slices= must be a whole number, 1 or more, not {count!r}.")
     for name, module in training.modules.attached():
         _check(name, module)
-    parts, weights = _cut(batch, count)
+    parts, rows = _cut(batch, count)
     states = chance.states_for(runtime.device, len(parts))
 
-    def forward(number: int) -> Tensor:
-        loss = loss_of(parts[number])
-        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+    def forward(number: int) -> tuple[Tensor, float]:
+        found = loss_of(parts[number])
+        loss, weight = found if isinstance(found, tuple) and len(found) == 2 else (found, rows[number])
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad and float(weight) >= 0):
             raise SettingError(
-                "loss_of must return the slice's mean loss, as one number that has a gradient."
+                "loss_of must return the slice's mean loss, as one number that has a gradient, or that "
+                "and the count of what it is the mean of."
             )
-        return loss * weights[number]
+        return loss, float(weight)
 
     with chance.private_states(runtime.device):
-        losses = _together(runtime, states, forward, autocast=True)
+        found = _together(runtime, states, forward, autocast=True)
+        total = sum(weight for _, weight in found)
+        # The mean of nothing is NaN, so such a slice is left out.
+        kept = [number for number, (_, weight) in enumerate(found) if weight] or [0]
+        losses = [found[number][0] * (found[number][1] / total if total else 1) for number in kept]
         with sums.summing(runtime, training.gradients, losses):
-            _together(runtime, states, lambda number: losses[number].backward(), autocast=False)
+            _together(runtime, [states[n] for n in kept], lambda n: losses[n].backward(), autocast=False)
     return torch.stack([loss.detach().reshape(()) for loss in losses]).sum()
 
 
@@ -58,8 +65,8 @@ def _check(name: str, module: nn.Module) -> None:
         )
 
 
-def _cut(batch: Any, count: int) -> tuple[list[Any], list[float]]:
-    """Along the first dimension, with each slice's share of the samples."""
+def _cut(batch: Any, count: int) -> tuple[list[Any], list[int]]:
+    """Along the first dimension, with each slice's number of samples."""
     batch = dict(batch) if isinstance(batch, Mapping) and not isinstance(batch, dict) else batch
     lengths = {len(tensor) for tensor in private.tensors_within(batch) if tensor.dim()}
     if len(lengths) != 1 or 0 in lengths:
@@ -67,13 +74,27 @@ def _cut(batch: Any, count: int) -> tuple[list[Any], list[float]]:
             f"The batch's tensors must all have one first dimension, but have {sorted(lengths)}."
         )
     (length,) = lengths
+    _check_all_cut(batch, length)
     count = min(count, length)
     spans = [slice(-(-length * n // count), -(-length * (n + 1) // count)) for n in range(count)]
 
     def part(span: slice) -> Any:
         return private.map_tensors(lambda tensor: tensor[span] if tensor.dim() else tensor, batch)
 
-    return list(map(part, spans)), [(span.stop - span.start) / length for span in spans]
+    return list(map(part, spans)), [span.stop - span.start for span in spans]
+
+
+def _check_all_cut(value: Any, length: int) -> None:
+    is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    if is_sequence and len(value) == length and not any(True for _ in private.tensors_within(value)):
+        raise SettingError(
+            f"The batch has a {type(value).__name__} with an item for each sample, but only tensors are cut. "
+            "Make it a tensor, or keep it out of the batch."
+        )
+    for item in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    ):
+        _check_all_cut(item, length)
 
 
 def _together(

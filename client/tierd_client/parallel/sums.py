@@ -46,10 +46,14 @@ def summing(runtime: Runtime, gradients: Gradients, losses: Sequence[Tensor]) ->
 
     users = defaultdict[Any, list[int]](list)
     for number, loss in enumerate(losses):
-        for node in _accumulators(loss):
+        for node in _nodes(loss):
             users[node].append(number)
+    if any(len(slices) > 1 and not hasattr(node, "variable") for node, slices in users.items()):
+        raise SettingError(
+            "The slices share a tensor that has a graph. Compute it inside loss_of, or detach it."
+        )
     with contextlib.ExitStack() as undo:
-        for node, slices in users.items():
+        for node, slices in ((node, slices) for node, slices in users.items() if hasattr(node, "variable")):
             hooks = undo.enter_context(private.post_accumulate_hooks_taken(node.variable))
             undo.enter_context(
                 node.register_prehook(functools.partial(take, _Sum(node.variable, slices), hooks))
@@ -67,7 +71,7 @@ def _added(runtime: Runtime, found: _Sum, part: Tensor) -> Tensor:
     return runtime.budget.persist(lambda: torch.empty_like(found.leaf), None).copy_(part)
 
 
-def _accumulators(loss: Tensor) -> Iterator[Any]:
+def _nodes(loss: Tensor) -> Iterator[Any]:
     seen, stack = set(), [loss.grad_fn]
     while stack:
         if (node := stack.pop()) is None or node in seen:
@@ -78,6 +82,5 @@ def _accumulators(loss: Tensor) -> Iterator[Any]:
                 "backward_slices cannot order the gradients of reentrant checkpointing. "
                 "Pass use_reentrant=False."
             )
-        if hasattr(node, "variable"):
-            yield node
+        yield node
         stack += [other for other, _ in node.next_functions]

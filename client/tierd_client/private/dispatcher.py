@@ -126,6 +126,7 @@ class RandomOps:
             with _C._ExcludeDispatchKeyGuard(key_set), contextlib.nullcontext() if is_idle else context():
                 return op(*args, **kwargs)
 
+        never_compile(kernel)
         self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         self._libraries[0].fallback(torch.library.fallthrough_kernel, spare)
         for name in _C._dispatch_get_all_op_names():

@@ -1,10 +1,14 @@
 """A model's forward pass as a graph of torch's ops, for inputs of one shape."""
 
+import contextlib
 import copy
 import operator
+import random
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
@@ -36,7 +40,7 @@ class Capture:
                 self.constants[node] = program.constants[str(spec.target)]
         self.ops: list[fx.Node] = [node for node in nodes if node.op == "call_function"]
         self.outputs, self.output_layout = nodes[-1].args[0], program.call_spec.out_spec
-        self._model = model
+        self._model, self.is_training = model, model.training
 
     def weight(self, node: fx.Node) -> Tensor:
         found: Tensor = operator.attrgetter(self.weights[node])(self._model)
@@ -86,12 +90,23 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor.requires_grad_
         return kind(found, tensor.requires_grad)
 
+    def drawn() -> Any:
+        return random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2]
+
     ops.hold_off(True)
+    dtype, before = autocast_dtype(), drawn()
     try:
         memo = {id(tensor): blank(tensor) for tensor in (*model.parameters(), *model.buffers())}
         twin, inputs = copy.deepcopy(model, memo), private.map_tensors(blank, (args, kwargs))
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            return torch.export.export(twin, *inputs, strict=False)
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.enable_grad(),
+            torch.autocast("cpu", dtype, enabled=dtype is not None),
+            _without_custom_gradients(),
+        ):
+            program = torch.export.export(twin, *inputs, strict=False)
+    except SettingError:
+        raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise SettingError(
@@ -100,3 +115,34 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         ) from error
     finally:
         ops.hold_off(False)
+    if drawn() != before:
+        raise SettingError(
+            f"{type(model).__name__} draws from Python's or NumPy's random numbers, so a capture would "
+            "repeat one draw for ever. Turn that off, or draw with torch."
+        )
+    return program
+
+
+def autocast_dtype() -> torch.dtype | None:
+    return next((torch.get_autocast_dtype(k) for k in ("cuda", "cpu") if torch.is_autocast_enabled(k)), None)
+
+
+@contextlib.contextmanager
+def _without_custom_gradients() -> Iterator[None]:
+    """torch.export would keep such a function's forward ops, and drop its backward in silence."""
+    owner: Any = torch.autograd.Function
+    original = vars(owner)["apply"]
+
+    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+        if any(tensor.requires_grad for tensor in private.tensors_within([args, kwargs])):
+            raise SettingError(
+                f"The model uses the autograd function {kind.__name__}, whose backward torch.export cannot "
+                "capture. Register it with torch.library.custom_op, or turn it off."
+            )
+        return original.__func__(kind, *args, **kwargs)
+
+    owner.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        owner.apply = original

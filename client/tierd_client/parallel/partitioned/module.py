@@ -1,5 +1,6 @@
 """`partition`, and the modules that it returns. See docs/parallel.md."""
 
+import functools
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
@@ -14,7 +15,7 @@ from tierd_client import private
 from tierd_client.job import Job
 from tierd_client.options import Options, listed
 from tierd_client.parallel.partitioned import placing
-from tierd_client.parallel.partitioned.capture import Capture
+from tierd_client.parallel.partitioned.capture import Capture, autocast_dtype
 from tierd_client.parallel.partitioned.segments import Run, Values
 from tierd_client.parallel.partitioned.tiering import Tiering
 
@@ -74,8 +75,11 @@ def _devices(given: int | Sequence[torch.device | str | int]) -> list[torch.devi
 def _signature(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
     """What a capture is good for, and the inputs in its order."""
     leaves, layout = private.flatten((args, dict(sorted(kwargs.items()))))
-    kinds = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
-    return (str(layout), kinds, tuple(module.training for module in model.modules())), leaves
+    kinds = tuple((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves)
+    settings = tuple(
+        v for part in model.modules() for v in vars(part).values() if isinstance(v, int | float | str)
+    )
+    return (str(layout), kinds, settings, autocast_dtype()), leaves
 
 
 class _Tiered(nn.Module):
@@ -165,7 +169,9 @@ class Stage(_Tiered):
             name: capture.weight(node) for node, name in capture.weights.items() if numbers[node] == number
         }
         for name, weight in weights.items():
-            private.lend(self, name, weight)
+            *path, own_name = name.split(".")
+            private.lend(functools.reduce(_child, path, self), own_name, weight)
+        self.training = self._was_training = capture.is_training
         self._tiering = Tiering({device: limit}, ((*item, device) for item in weights.items()), options)
         ops = [node for node in capture.ops if numbers[node] == number]
         self._run = Run(capture, ops, dict.fromkeys(ops, device), self._gives)
@@ -173,6 +179,8 @@ class Stage(_Tiered):
 
     def forward(self, *inputs: Tensor) -> Any:
         self._tiering.adopt_optimizers()
+        if self.training != self._was_training:
+            raise SettingError("A stage keeps the mode that its model had. Set that, and partition it again.")
         shapes = [tuple(value.shape) for node in self._takes if isinstance(value := node.meta["val"], Tensor)]
         if (given := [tuple(tensor.shape) for tensor in inputs]) != shapes:
             raise SettingError(f"This stage takes tensors of the shapes {shapes}, not {given}.")
@@ -180,6 +188,12 @@ class Stage(_Tiered):
         found = _outputs(self._capture, values) if self._is_last else [values[node] for node in self._gives]
         tensors = tuple(value.contiguous() for value in found if isinstance(value, Tensor))
         return tensors[0] if len(tensors) == 1 else tensors
+
+
+def _child(parent: nn.Module, name: str) -> nn.Module:
+    if name not in dict(parent.named_children()):
+        private.lend(parent, name, nn.Module())
+    return dict(parent.named_children())[name]
 
 
 def _output_nodes(capture: Capture) -> list[fx.Node]:
