@@ -15,7 +15,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if ON_GPU or not pyfuncitem.get_closest_marker("own_process") or "TEST_HAS_OWN_PROCESS" in os.environ:
         return None
     command = [sys.executable, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", pyfuncitem.nodeid]
-    environment = os.environ | {"TEST_HAS_OWN_PROCESS": "1"}
+    environment = os.environ | {"TEST_HAS_OWN_PROCESS": "1", "PYTEST_ADDOPTS": ""}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
     return True

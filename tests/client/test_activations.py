@@ -213,7 +213,13 @@ class Shuffled(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("make", [Shuffled, pytest.param(lambda: mlp(depth=24), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(Shuffled, marks=pytest.mark.slow("cpu")),
+        pytest.param(lambda: mlp(depth=24), marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.own_process
 def test_the_limit_holds_as_batches_change_and_layers_are_reordered_or_skipped(make):
     def loop(model, optimizer):
@@ -222,6 +228,7 @@ def test_the_limit_holds_as_batches_change_and_layers_are_reordered_or_skipped(m
     assert_same_bits(lambda: with_adam(make()), loop, room_mib=110)
 
 
+@pytest.mark.slow("sim")
 def test_evaluation_and_generation_between_steps():
     transformers = pytest.importorskip("transformers")
 

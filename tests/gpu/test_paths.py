@@ -39,7 +39,7 @@ def test_gds_is_chosen_where_it_is_faster_and_carries_every_whole_block(machine,
     monkeypatch.setattr(os, "preadv", lambda *args: max(read(*args) for _ in range(20)))
     drive, direct_bytes = round_trip(job := new_job(), daemon)
     assert (drive["io_path"], drive["io_path_reason"], direct_bytes) == ("gds", None, 24 * MIB)
-    assert job.report().endswith(": gds")
+    assert ": gds\n" in job.report()
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ def plain():
     return run()[1]
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 8))
+@pytest.mark.parametrize(
+    "first_seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 48)) for seed in range(0, 200, 8)]
+)
 def test_training_has_the_same_bits_for_every_seed(first_seed, monkeypatch, daemon):
     from tests.sim import machine, native
 

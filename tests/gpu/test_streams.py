@@ -164,7 +164,7 @@ def test_a_fetch_is_repeated_if_its_copy_was_written_meanwhile(job):
     job.attach(model).evict(model, "nvme")
     copy = model.state_dict()["weight"].untyped_storage()
     job.prefetch(model)
-    job._runtime.residency.wait(job._runtime.member(model.weight).unit.passage)
+    job._runtime.residency.wait(job._runtime.member(model.weight).unit.passage, ("parameter", "weight"))
     private.as_bytes(copy).zero_()
     assert not model.weight.any()
 

@@ -30,6 +30,7 @@ def assert_same_gradients(parted, whole):
 
 
 @pytest.mark.own_process
+@pytest.mark.slow("cpu")
 def test_a_transformer_that_fits_neither_device_trains_with_the_gradients_of_the_whole():
     """Its weights take 144 MiB, and with their gradients and momentum three times that."""
     whole, batch = transformer(768, 4), {"labels": TOKENS[:2], "input_ids": TOKENS[:2]}

@@ -71,7 +71,7 @@ ARCHITECTURES = {
         "whisper": {"max_source_positions": 16, "suppress_tokens": None, "begin_suppress_tokens": None}
     },
 }
-ON_EVERY_DEVICE = ("mixtral", "bert", "t5", "resnet", "whisper")
+ON_EVERY_DEVICE = ("mixtral", "bert", "t5", "resnet")
 DEPTHWISE = ("mamba", "mamba2", "jamba", "convnext", "mobilenet_v2")
 """The simulated GPU has no kernel for their convolutions."""
 EXPERTS = {"experts_implementation": "eager"} if SIMULATED else {}

@@ -88,7 +88,7 @@ def test_a_trainer_has_the_same_bits_unbroken_and_resumed(folder, options):
             assert run(name, job, resume) == expected
 
 
-@pytest.mark.slow("cpu")
+@pytest.mark.slow
 @pytest.mark.own_process
 def test_a_model_that_does_not_fit_is_configured_saved_and_resumed_within_the_limit(folder):
     def make():

@@ -47,8 +47,8 @@ EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end
     [
         (None, EVALUATING | {"gradient_accumulation_steps": 2}, {}),
         (lora, checkpointing(False) | {"bf16": True}, {}),
-        pytest.param(lora, checkpointing(True), {}, marks=pytest.mark.slow("sim")),
-        pytest.param(None, {"max_grad_norm": 0}, {"step_in_backward": True}, marks=pytest.mark.slow("sim")),
+        pytest.param(lora, checkpointing(True), {}, marks=pytest.mark.slow),
+        pytest.param(None, {"max_grad_norm": 0}, {"step_in_backward": True}, marks=pytest.mark.slow),
         pytest.param(None, {"optim": "adamw_8bit"}, {}, marks=pytest.mark.on("cpu", "cuda")),
         pytest.param(
             None, {"torch_compile_backend": "aot_eager"}, {}, marks=[pytest.mark.slow, pytest.mark.on("cpu")]
@@ -150,15 +150,20 @@ def test_the_whole_chain_keeps_the_limit_for_a_model_that_does_not_fit(folder, w
     def saved(name):
         return bits([*map(load_file, (folder / name / "final").glob("*.safetensors"))])
 
-    losses, _ = run("plain")
+    limit, found = room(110), {}  # The plain run comes last, since some of its memory lingers.
     for name, resume in (("tierd", None), ("resumed", "tierd/checkpoint-1")):
-        with squeeze(new_job()) if way == "QLoRA" else new_job(memory=room(110)) as job:
-            found, stats = run(name, job, resume)
-        assert found == losses and saved(name) == saved("plain") != []
+        with squeeze(new_job()) if way == "QLoRA" else new_job(memory=limit) as job:
+            found[name], stats = run(name, job, resume)
         assert stats["peak_bytes"] <= stats["memory_limit_bytes"] and stats["fetched_bytes"] > 20 * MIB
+    assert [*found.values()] == [run("plain")[0]] * 2 and saved("tierd") == saved("resumed") == saved(
+        "plain"
+    ) != []
 
 
-@pytest.mark.parametrize("precision", ["no", pytest.param("bf16", marks=pytest.mark.slow("sim"))])
+@pytest.mark.parametrize(
+    "precision",
+    [pytest.param("no", marks=pytest.mark.slow("sim")), pytest.param("bf16", marks=pytest.mark.slow)],
+)
 def test_what_accelerate_prepares_is_attached_saved_and_loaded(folder, precision):
     import accelerate
 

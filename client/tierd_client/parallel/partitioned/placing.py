@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.utils.flop_counter import FlopCounterMode
 
 from tierd.errors import LimitError, SettingError
 from tierd.plan.partition import Edge, Graph, Method, Node, place
@@ -108,6 +107,8 @@ def _flops(node: fx.Node) -> int:
 
     if len(node.all_input_nodes) < 2 or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return 0
+    from torch.utils.flop_counter import FlopCounterMode  # Importing it can log a warning.
+
     counter = FlopCounterMode(display=False)
     with contextlib.suppress(Exception):  # With no meta kernel, its bytes alone give its cost.
         args, kwargs = fx.map_arg((node.args, node.kwargs), on_meta)
