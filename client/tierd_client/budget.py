@@ -78,7 +78,10 @@ class Budget:
         return sum(member.nbytes for member in members if not member.away and member.can_leave(force=True))
 
     def is_ample_for(self, nbytes: int) -> bool:
-        return 2 * nbytes <= self.controlled_bytes()
+        return self.fits(2 * nbytes)
+
+    def fits(self, nbytes: int) -> bool:
+        return nbytes <= self.controlled_bytes()
 
     def make_room(self, nbytes: int, ahead_bytes: int = 0) -> None:
         """Free `nbytes` under the ceiling if that can be done, and start on `ahead_bytes` more."""

@@ -28,6 +28,7 @@ _METADATA: set[Any] = {
     ),
     *(torch.numel, torch.is_complex, torch.is_floating_point, private.SHALLOW_COPY_CHECK),
 }
+METADATA_NAMES = {function.__name__ for function in _METADATA}
 _BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 """These name their tensors without reading them."""
 _DETACHING = (Tensor.detach, torch.detach)
@@ -55,7 +56,9 @@ def wear(member: Member, guarded: bool) -> None:
 
 def dress(member: Member) -> None:
     """Put the guard on its tensors or take it off, as its state and that of its casts require."""
-    change = put_on if member.guarded or any(cast.guarded for cast in member.cached_casts()) else take_off
+    is_behind = member.update or member.scale
+    casts_are_away = member.casts and any(cast.guarded for cast in member.cached_casts())
+    change = put_on if member.guarded or is_behind or casts_are_away else take_off
     for tensor in member.wearers():
         change(tensor)
     for tensor in member.live_wrappers() if member.wrappers else ():
@@ -160,9 +163,13 @@ def _intercept(
         if any(type(tensor) in _originals for tensor in tensors):
             return fetching(tensors, lambda: func(*args, **kwargs))
 
+    sets_data = name == "__set__" and func.__self__.__name__ == "data"
+    for old in filter(None, map(member_of, tensors_in(args) if sets_data else ())):
+        if old.update or old.scale:
+            old.keeper.expose(old)
     with private.unguarded():
         result = func(*args, **kwargs)
-    if name == "__set__" and func.__self__.__name__ == "data":
+    if sets_data:
         member = member_of(args[0])
         if member is None or not any(wearer is args[0] for wearer in member.wearers()):
             take_off(args[0])

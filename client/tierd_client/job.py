@@ -163,6 +163,7 @@ class Job:
                 raise SettingError(
                     "backward_slices cannot be used inside a forward pass or another call of it."
                 )
+            self._runtime.deferrals.finish()
         return backward_in_slices(self._runtime, self._training, loss_of, batch, slices)
 
     def evict(self, subject: Subject, to: str | None = None) -> None:
@@ -205,6 +206,7 @@ class Job:
         if runtime.active:
             with self._locked():
                 runtime.share.claim()
+                runtime.deferrals.finish()
                 self._reporter.warns_of_overshoot = False
                 runtime.device.keep_within(None)
                 self._training.blocks.recompute_all()
@@ -220,15 +222,23 @@ class Job:
         if not runtime.active:
             return
         with runtime.shield, private.unguarded():
-            runtime.pacer.take_plan()
-            if runtime.pacer.plan:
-                self._reporter.announce(runtime.pacer.plan)
-            self._collect()
-            self._final = dataclasses.replace(self._reporter.status(), state="closed")
-            self._reporter.table(self._final)
-            runtime.active = False
-            del process.OPEN[runtime]
-            self._undo.close()
+            try:
+                runtime.pacer.before_fetching = lambda: None  # Closing waits for no grant.
+                runtime.deferrals.finish()
+            finally:
+                self._release()
+
+    def _release(self) -> None:
+        runtime = self._runtime
+        runtime.pacer.take_plan()
+        if runtime.pacer.plan:
+            self._reporter.announce(runtime.pacer.plan)
+        self._collect()
+        self._final = dataclasses.replace(self._reporter.status(), state="closed")
+        self._reporter.table(self._final)
+        runtime.active = False
+        del process.OPEN[runtime]
+        self._undo.close()
 
     def __enter__(self) -> Self:
         return self

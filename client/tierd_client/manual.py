@@ -71,6 +71,7 @@ def prefetch(runtime: Runtime, subject: Subject) -> list[Unit]:
 
 def pin(runtime: Runtime, subject: Subject) -> None:
     members = _members(runtime, subject, strict=False)
+    runtime.deferrals.catch_up(members)
     for unit in prefetch(runtime, subject):
         runtime.residency.want(unit)
         runtime.residency.arm(unit, False)

@@ -328,6 +328,7 @@ class Residency:
             for member in list(unit.members):
                 storage = member.ref()
                 finish = self.backing.leave_behind(member) if member.away and storage is not None else None
+                member.update = member.scale = None
                 guard.wear(member, False)
                 self.forget(member)
                 if finish:

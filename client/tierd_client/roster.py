@@ -14,6 +14,8 @@ class Roster:
         self.units: dict[Unit, None] = {}
         """Those with members, in the order of their first."""
         self.by_key: dict[Hashable, Unit] = {}
+        self.behind: set[Member] = set()
+        """See Note [Deferred work]."""
         self.resident_bytes = 0
         self.clock = 0
         """Counts uses."""
@@ -59,13 +61,14 @@ class Roster:
         if MEMBERS.get(member.key) is member:
             del MEMBERS[member.key]
         unit.members.remove(member)
+        self.behind.discard(member)
         if self.on_removed:
             self.on_removed(member)
         self.set_away(member, False)
         unit.nbytes -= member.nbytes
         self.resident_bytes -= member.nbytes
         # The member is in a cycle with its weak reference, so its extent must not wait for it.
-        member.home = member.shadow = member.left_source = None
+        member.home = member.shadow = member.left_source = member.update = member.scale = None
         if not unit.members:
             del self.units[unit]
             if unit.kind in (Kind.ACTIVATION, Kind.OTHER) and self.by_key.get(unit.key) is unit:

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from tierd.errors import DriveError, TierdError
 from tierd_client import copies, guard, private
 from tierd_client.budget import Budget
+from tierd_client.deferrals import Deferrals
 from tierd_client.devices.base import Device
 from tierd_client.link import Link
 from tierd_client.movers.mover import Mover
@@ -42,6 +43,7 @@ class Runtime:
         limit_bytes = link.terms.limit_bytes or link.terms.job.floor_bytes
         self.budget = Budget(limit_bytes, device, self.roster, self.residency, self.mover)
         self.pacer = Pacer(device, self.roster, self.residency, self.budget, self.mover, link)
+        self.deferrals = Deferrals(self)
         self.stored: weakref.WeakSet[Stored] = weakref.WeakSet()
         self.loop_thread = threading.current_thread()
         self.active = True
@@ -120,6 +122,7 @@ class Runtime:
         with self.shield:
             self.scopes.heal()
             members = self.members_of(tensors)
+            self.deferrals.catch_up(members)
             for member in members:
                 member.rest()
             scope = self.inner_scope(self.units_of(tensors))
@@ -136,6 +139,7 @@ class Runtime:
         if not self.active:
             self.run_with((), lambda: None)
         with self.shield:
+            self.deferrals.catch_up([member])
             if member in member.unit.moving and not member.flagged:
                 self.residency.finish_leaving(member.unit)
             member.was_exposed = True

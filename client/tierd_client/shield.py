@@ -46,6 +46,18 @@ def holds_main_thread() -> bool:
     return _main_depth > 0
 
 
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back even where the shield is released. Call it under the shield, which delivers it."""
+    global _main_depth
+    is_main = threading.current_thread() is threading.main_thread()
+    _main_depth += is_main
+    try:
+        yield
+    finally:
+        _main_depth -= is_main
+
+
 class Shield:
     """Re-entrant. `seconds` is the time for which it has been held."""
 

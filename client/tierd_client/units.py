@@ -17,13 +17,20 @@ Autograd saves a tensor in the middle of an op, whose other arguments may be wei
 On a GPU the kernel would find them freed. So at that moment only weights that already wear the guard may
 leave: an op on one of those would have taken it off. A module's weights are *armed*, which puts the guard
 on, as the module returns, if the plan has them leave.
+
+Note [Deferred work]
+An optimizer's update, or clipping's scale, may wait until its tensors are next needed. Meanwhile their
+members are *behind*, and nothing may see their bytes. So work is deferred only on a member that one tensor
+alone can reach, and that tensor wears the guard, resident or not. What passes the guard still has to run an
+op, and every op is looked at while any member is behind.
 """
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, StrEnum
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from tierd.plan.slots import Slot
@@ -66,6 +73,13 @@ class Keeper(Protocol):
 
     def expose(self, member: "Member") -> UntypedStorage | None:
         """Prepare for access to its copy past the guard. For a GPU's away member, returns that copy."""
+
+
+class Scale(NamedTuple):
+    """What clipping has yet to do to a gradient."""
+
+    dtype: torch.dtype
+    apply: Callable[[Tensor], None]
 
 
 class StorageRef(weakref.ref[UntypedStorage]):
@@ -134,6 +148,9 @@ class Member:
         self.cast_of: Member | None = None
         self.casts: list[Member] = []
         """On a GPU, autocast's copies of a weight. It uses them again with no hook but the weight's guard."""
+        self.update: Callable[[], None] | None = None
+        self.scale: Scale | None = None
+        """With `update`: see Note [Deferred work]."""
         self.has_landed = False
         """Its memory is the runtime's own allocation, not what it came with."""
 
@@ -205,6 +222,15 @@ class Member:
     def is_exposed(self) -> bool:
         """Whether a tensor without a guard can reach it."""
         return self.unknown_aliases() > 0 or (not self.is_on_gpu and bool(self.live_views()))
+
+    def can_fall_behind(self) -> bool:
+        """See Note [Deferred work]."""
+        if private.python_references(self.ref) > (self in self.unit.moving):
+            return False
+        storage = self.ref()
+        if storage is None or private.is_shared(storage) or self.pinned or self.wrappers:
+            return False
+        return private.tensor_count(storage) == 1 == len(self.live_owners())
 
     def is_only_saved(self) -> bool:
         """Whether nothing but its handles can reach it."""

@@ -83,6 +83,7 @@ def test_a_run_saved_and_resumed_within_the_limit_equals_an_unbroken_one(folder)
             model, optimizer = with_adam(llama())
         job.attach(model, optimizer)
         steps(model, optimizer, 2)
+        optimizer.state_dict()  # It makes the last step's deferred updates.
         fetched = job.stats()["fetched_bytes"]
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "run.pt")
         assert job.stats()["fetched_bytes"] == fetched
@@ -110,6 +111,7 @@ def test_saved_files_load_without_tierd(folder):
     job = squeeze(tierd_client.attach(model, optimizer, host_memory=0))
     model(randn(2, 512)).sum().backward()
     optimizer.step()
+    model(randn(2, 512))
     assert job.where(model[0].weight) == job.where(optimizer.state[model[0].weight]["exp_avg"]) == "nvme"
     torch.save([model, model.state_dict(), optimizer.state_dict()], folder / "all.pt")
     source = """

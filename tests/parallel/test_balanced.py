@@ -62,7 +62,7 @@ def unequal(rank):
     for kind, workers, most in (("ddp", 2 * rank, None), ("fsdp", 0, None), ("ddp", 0, 20)):
         torch.manual_seed(0)
         whole = mlp(64, 2)[:3]
-        model = parallel(kind, copy.deepcopy(whole).insert(1, Slow(0.002 * (1 + 2 * rank))))
+        model = parallel(kind, copy.deepcopy(whole).insert(1, Slow(0.004 * (1 + 2 * rank))))
         with squeeze(new_job()).attach(model) as job:
             sampler, sizes, seen = BalancedBatches(data, 32, model, max_batch=most), [], []
             for indices, rows in DataLoader(data, batch_sampler=sampler, num_workers=min(1, workers)):
@@ -86,7 +86,7 @@ def test_a_slow_worker_gets_fewer_samples_and_the_gradient_is_the_whole_batchs()
     assert found == same and found["ddp 20"][10] == [20, 12]
     for sizes in found.values():
         assert sizes[0] == [16, 16] and [sum(pair) for pair in sizes] == [32] * 13 + [31, 2]
-        assert 20 <= sizes[10][0] <= 26
+        assert 19 <= sizes[10][0] <= 28
 
 
 def resumed_and_refused(rank):

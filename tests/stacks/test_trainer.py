@@ -124,7 +124,7 @@ def test_the_callback_makes_its_own_job_and_leaves_other_trainers_alone(folder):
 )
 def test_the_whole_chain_keeps_the_limit_for_a_model_that_does_not_fit(folder, way):
     import datasets
-    import trl
+    from trl import SFTConfig, SFTTrainer
 
     llama(768, 6).save_pretrained(folder / "base")
     data, loading = datasets.Dataset.from_list(DATA), {}
@@ -138,9 +138,9 @@ def test_the_whole_chain_keeps_the_limit_for_a_model_that_does_not_fit(folder, w
         with job.building() if job else contextlib.nullcontext():
             model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", **loading)
         model = model if way == "all weights" else lora(model)
-        config = trl.SFTConfig(**settings(folder / name, max_steps=2, save_steps=1, bf16=False))
+        config = SFTConfig(**settings(folder / name, max_steps=2, save_steps=1, bf16=False))
         callbacks = [TierdCallback(job)] if job else []
-        trainer = trl.SFTTrainer(
+        trainer = SFTTrainer(
             model, config, train_dataset=data, processing_class=tokenizer(), callbacks=callbacks
         )
         trainer.train(resume and str(folder / resume))

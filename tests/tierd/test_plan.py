@@ -75,6 +75,21 @@ def test_the_bound_sees_a_burst_that_a_long_op_cannot_hide():
     assert planned(trace, 200).step_seconds == pytest.approx(10.4)
 
 
+@pytest.mark.parametrize("lingers", [0, 2])
+@pytest.mark.parametrize("limit", [100, 300, 600])
+def test_a_gradient_that_outlives_its_step_is_not_fetched_to_be_born(limit, lingers):
+    tensors = [
+        TraceTensor(f"g{i}", "gradient", 100, (i, 15 - i), True, (15 - i,), absent=(i + 1 + lingers, 14 - i))
+        for i in range(6)
+    ]
+    trace = parse_trace(dump_trace(Trace((1.0,) * 16, tuple(tensors))))
+    plan = planned(trace, limit)
+    assert plan.peak_bytes <= limit and plan.step_seconds >= lower_bound(trace, limit, [DRIVE]) - 1e-9
+    assert plan.written_bytes == 600 - limit or lingers
+    assert all(move.next_use is None or move.next_use >= 16 for move in plan.moves)
+    assert Timeline.of(trace, plan, [DRIVE]).step_seconds == pytest.approx(plan.step_seconds)
+
+
 def test_all_links_work_at_once():
     links = [HOST, DRIVE, replace(DRIVE, tier="nvme:1")]
     plan = planned(chain(12, seconds=0.001), 600, links)

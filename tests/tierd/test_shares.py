@@ -1,5 +1,6 @@
 """The rules by which a resource is divided, and what a trace says that memory is worth."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -35,8 +36,11 @@ def test_each_gets_its_floor_or_nothing_and_no_cap_is_passed(claims, total, user
     if sum(map(bool, shares)) > 1:
         taken = [(claim.user, n or claim.held_bytes) for claim, n in zip(claims, shares, strict=True)]
         assert sum(n for _, n in taken) <= total
-        users = {claim.user for claim, n in zip(claims, shares, strict=True) if n}
+        # A user's one job may run beside what their waiting jobs hold, which nothing else would free.
+        running = Counter(claim.user for claim, n in zip(claims, shares, strict=True) if n)
+        users = [user for user, count in running.items() if count > 1]
         assert all(sum(n for who, n in taken if who == user) <= user_total for user in users)
+    assert max(shares, default=0) <= user_total
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def _step(trace: Trace, plan: Plan) -> tuple[list[float], list[int], dict[str, _
         lives = [range(min(busy), max(*busy, given.lives_until or 0) + 1)] if busy else []
         if given.persistent:
             lives = [range(len(seconds))]
-        elif gap and lives:
+        if gap and lives:
             lives = [range(lives[0].start, gap.start), range(gap.stop, lives[0].stop)]
         tensors[given.id] = _Tensor(given.bytes, given.persistent, busy, writes, lives)
     return seconds, other_bytes, tensors
@@ -130,7 +130,8 @@ def _back_at(move: Move, tensor: _Tensor, count: int) -> int:
     _require(move.evict_after in tensor.busy, f"{move} does not follow a use")
     life = next(life for life in tensor.lives if move.evict_after in life)
     later = [op for op in tensor.busy if move.evict_after < op < life.stop]
-    next_use = min(later, default=min(tensor.busy) + count if tensor.persistent else None)
+    wraps = tensor.persistent and life.stop == count
+    next_use = min(later, default=min(tensor.busy) + count if wraps else None)
     _require(move.next_use == next_use, f"{move} is next used at {next_use}")
     _require(
         (move.fetch_at is None) == (next_use is None), f"{move} must be fetched just if it is used again"

@@ -50,6 +50,7 @@ def _in_parts(trace: Trace, op: int) -> Trace:
             writes=tuple(map(at, tensor.writes)),
             held=tuple((at(first), at(last)) for first, last in tensor.held),
             lives_until=None if tensor.lives_until is None else at(tensor.lives_until, last=True),
+            absent=tensor.absent and (at(tensor.absent[0]), at(tensor.absent[1] + 1) - 1),
         )
 
     ops, unmanaged = trace.ops, trace.unmanaged_bytes

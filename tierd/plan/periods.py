@@ -50,12 +50,13 @@ class Periods:
         for index, tensor in enumerate(trace.tensors):
             nbytes, lasting, writes = tensor.bytes, tensor.persistent, sorted(tensor.writes)
             gradient, gaps, end = tensor.kind == "gradient", [], count
-            for born, end, runs in _lives(tensor, count):
+            lives = list(_lives(tensor, count))
+            for born, end, runs in lives:
                 changes[born] += nbytes
                 changes[end] -= nbytes
                 gaps += [(last, first, True) for (_, last), (first, _) in pairwise(runs) if first - last > 1]
-                if lasting and runs:
-                    gaps.append((runs[-1][1], runs[0][0] + count, True))
+                if lasting and runs and end == count:
+                    gaps.append((runs[-1][1], lives[0][2][0][0] + count, True))
                 else:
                     gaps.append((runs[-1][1] if runs else -1, end, False))
             for after, before, returns in gaps:
@@ -147,12 +148,11 @@ def _lives(tensor: TraceTensor, count: int) -> Iterator[tuple[int, int, list[tup
             runs[-1] = (runs[-1][0], max(last, runs[-1][1]))
         else:
             runs.append((first, last))
-    if tensor.persistent:
-        yield 0, count, runs
-        return
     if tensor.absent:
         if early := [run for run in runs if run[0] < tensor.absent[0]]:
-            yield early[0][0], tensor.absent[0], early
+            yield 0 if tensor.persistent else early[0][0], tensor.absent[0], early
         runs = runs[len(early) :]
-    if runs:
+    if tensor.persistent:
+        yield runs[0][0] if tensor.absent else 0, count, runs
+    elif runs:
         yield runs[0][0], max(runs[-1][1], tensor.lives_until or 0) + 1, runs

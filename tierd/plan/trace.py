@@ -27,7 +27,7 @@ class TraceTensor:
     lives_until: int | None = None
     """The last op in which it takes memory, where that is after its last use."""
     absent: tuple[int, int] | None = None
-    """The ops, first and last, in which it does not exist because its block is recomputed."""
+    """The ops, first and last, in which it does not exist: it is recomputed, or is last step's gradient."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,8 @@ def _fault(tensor: TraceTensor, count: int) -> str | None:
         for op in ops or ():
             if not 0 <= op < count:
                 return f"{field}: there is no op {op}; the ops are 0 to {count - 1}"
+    if tensor.absent and tensor.persistent and min(tensor.uses, default=count) >= tensor.absent[0]:
+        return "absent: a persistent tensor needs a use before it"
     return None
 
 

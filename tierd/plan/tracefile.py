@@ -66,12 +66,9 @@ def _tensor(record: Any) -> TraceTensor:
         held = field(record, "held", _runs, ())
         if absent and (
             absent[1] + 1 not in writes
-            or persistent
             or any(a <= absent[1] and b >= absent[0] for a, b in (*held, *zip(uses, uses, strict=True)))
         ):
-            raise FieldError(
-                "expected the idle ops before a write, of a tensor that is not persistent", ".absent"
-            )
+            raise FieldError("expected the idle ops before a write", ".absent")
         kind, nbytes = field(record, "kind", text, "activation"), field(record, "bytes", whole)
         until = field(record, "lives_until", whole, None)
         return TraceTensor(name, kind, nbytes, uses, persistent, writes, held, until, absent)

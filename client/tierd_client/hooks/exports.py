@@ -29,13 +29,25 @@ def _export(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: 
     return member.keeper.run_with([tensor], export)
 
 
+def _copy(original: Callable[..., Any], tensor: Tensor, memo: dict[int, Any]) -> Any:
+    """Torch raises if the tensor's class changes meanwhile, as it would if the copy pushed it out."""
+    member = member_of(tensor)
+    return (
+        member.keeper.run_with([tensor], lambda: original(tensor, memo)) if member else original(tensor, memo)
+    )
+
+
 def _read(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return original(*args, **kwargs)
     return guard.fetching(tensors_in((*args, *kwargs.values())), lambda: original(*args, **kwargs))
 
 
-_EXPORTS = (Patch(Tensor, "numpy", _export), Patch(Tensor, "__dlpack__", _export))
+_EXPORTS = (
+    Patch(Tensor, "numpy", _export),
+    Patch(Tensor, "__dlpack__", _export),
+    Patch(Tensor, "__deepcopy__", _copy),
+)
 _READS = (
     *(Patch(torch, name, _read) for name in ("tensor", "as_tensor", "asarray")),
     Patch(Tensor, "set_", _read),

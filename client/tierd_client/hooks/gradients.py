@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from tierd_client import private
@@ -48,6 +49,7 @@ class Gradients:
             with runtime.shield, private.unguarded():
                 if unit := self._state.adopt_gradient(tracked, parameter):
                     self.accumulated_any = True
+                    runtime.deferrals.catch_up(runtime.members_of(filter(torch.is_tensor, [parameter.grad])))
                     runtime.use(runtime.pacer.key_for(("accumulate", tracked.number)), unit)
                     if parameter.grad is not None and not runtime.device.is_host:
                         self._accumulating = parameter.grad.detach()

@@ -79,7 +79,7 @@ class Modules:
                 self._state.track(tensor, full_name).name = full_name
                 for member in self._runtime.members_of([tensor]):
                     member.name = full_name
-            self._units(module, site)
+            self._units(module, site, is_call=False)
             self._runtime.budget.make_room(0)
         for module in model.modules():
             sharded.adopt(self._state, module)
@@ -183,6 +183,8 @@ class Modules:
 
     def _open(self, scope: Scope, event: Hashable, args: Sequence[Any]) -> None:
         runtime, size = self._runtime, sum(arg.numel() for arg in args if isinstance(arg, Tensor))
+        if runtime.roster.behind:
+            self._catch_up(scope, size)
         if scope.units or size:
             runtime.enter(scope, runtime.pacer.key_for(event, size), size)
         else:
@@ -190,6 +192,18 @@ class Modules:
         pack = self._activations.pack
         if torch.is_grad_enabled() and private.push_saved_hooks(pack, self._activations.unpack):
             scope.on_exit = lambda: private.pop_saved_hooks(pack)
+
+    def _catch_up(self, scope: Scope, size: int) -> None:
+        """Before the weights are held, so that their updates have all the room."""
+        runtime = self._runtime
+        if behind := [member for unit in scope.units for member in unit.members if member.update]:
+            if not runtime.pacer.is_open:  # A step's first op gives the size of its batch.
+                runtime.use(runtime.pacer.key_for("begin", size), None, size)
+            runtime.scopes.enter(outer := Scope(object(), scope.frame, (), scope.name, scope.site))
+            try:
+                runtime.deferrals.catch_up(behind)
+            finally:
+                runtime.scopes.leave(outer.subject)
 
     def _close(self, scope: Scope, subject: object) -> None:
         runtime = self._runtime
@@ -215,7 +229,7 @@ class Modules:
         site = self._sites[id(module)] = _Site(weakref.ref(module), name, self._count)
         return site
 
-    def _units(self, module: nn.Module, site: _Site) -> list[Unit]:
+    def _units(self, module: nn.Module, site: _Site, *, is_call: bool = True) -> list[Unit]:
         """Looked up on each call, since a parameter may have been replaced, unfrozen or given new data."""
         units = []
         for part in _needed_together(module):
@@ -223,6 +237,7 @@ class Modules:
                 if self._state.gathered and tensor in self._state.gathered:
                     continue
                 tracked = self._state.track(tensor, f"{site.name}.{name}")
+                tracked.is_called |= is_call
                 self._gradients.hook(tracked, tensor)
                 unit = self._state.adopt(tracked, Kind.PARAMETER, tensor)
                 if unit and unit not in units:

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tierd_client import private
+from tierd_client import guard, private
 from tierd_client.hooks import estimate
 from tierd_client.runtime import Runtime
-from tierd_client.units import Kind, State, tensors_in
+from tierd_client.units import Kind, State, member_of, tensors_in
 
 
 class Witness(Protocol):
@@ -37,7 +37,7 @@ def start(runtime: Runtime, witness: Witness | None) -> None:
     if witness:
         _witnesses[runtime] = witness
     _runtimes.append(runtime)
-    runtime.pacer.on_watched = refresh
+    runtime.pacer.on_watched = runtime.deferrals.on_change = refresh
     refresh()
 
 
@@ -50,7 +50,9 @@ def stop(runtime: Runtime) -> None:
 
 def refresh() -> None:
     """Turn watching on or off for the calling thread."""
-    is_wanted = any(r.pacer.watched for r in _runtimes) or any(w.wants_ops for w in _witnesses.values())
+    is_wanted = any(runtime.pacer.watched or runtime.roster.behind for runtime in _runtimes) or any(
+        witness.wants_ops for witness in _witnesses.values()
+    )
     _interposer().turn(is_wanted and threading.get_ident() not in _held_off)
 
 
@@ -63,10 +65,15 @@ def hold_off(is_held: bool) -> None:
 def _handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], index: int = 0) -> Any:
     if index >= len(_runtimes):
         call = functools.partial(op, *args, **kwargs)
-        for witness in _witnesses.values():
-            call = functools.partial(witness.see, op, args, kwargs, call)
+        if _witnesses and not any(runtime.deferrals.is_working for runtime in _runtimes):
+            for witness in _witnesses.values():
+                call = functools.partial(witness.see, op, args, kwargs, call)
         return call()
     runtime = _runtimes[index]
+    if runtime.roster.behind and _reads_what_is_behind(
+        runtime, op, tensors := tensors_in((*args, *kwargs.values()))
+    ):
+        return runtime.run_with(tensors, lambda: _handle(op, args, kwargs, index))
     creates, written = private.op_effects(op)
     # Even a view needs its storage to have a size, which on a GPU an away one has not.
     matters = creates or written or not runtime.device.is_host
@@ -102,6 +109,14 @@ def _handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], index: int =
         return result
     finally:
         runtime.leave(scope)
+
+
+def _reads_what_is_behind(runtime: Runtime, op: Any, tensors: list[Tensor]) -> bool:
+    """See Note [Deferred work]."""
+    if runtime.shield.is_mine or torch.compiler.is_compiling():
+        return False
+    is_behind = not runtime.roster.behind.isdisjoint(map(member_of, tensors))
+    return is_behind and op.__name__.partition(".")[0] not in guard.METADATA_NAMES
 
 
 def _runs_on(device: torch.device, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:

@@ -13,17 +13,19 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from tierd.errors import SettingError
 from tierd_client import private
 from tierd_client.hooks import stepping, traits
+from tierd_client.hooks.backlog import Backlog
 from tierd_client.hooks.gradients import Gradients
 from tierd_client.hooks.in_backward import Ledger
-from tierd_client.hooks.pipeline import Pipeline, has_master
+from tierd_client.hooks.pipeline import Pipeline, Work, has_master
 from tierd_client.hooks.state import ModelState, Tracked, size_of
-from tierd_client.hooks.stepping import Group, Stepper
+from tierd_client.hooks.stepping import Stepper
 from tierd_client.runtime import Runtime
 from tierd_client.scopes import Scope
 from tierd_client.steps.recording import DIVISIBLE
 from tierd_client.units import Kind, Unit
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+_STATE = {Kind.PARAMETER, Kind.GRADIENT, Kind.OPTIMIZER}
 _sharing = weakref.WeakKeyDictionary[Optimizer, list[Runtime]]()
 """The jobs that each optimizer is attached to. Each steps its own parameters, and hands the rest on."""
 
@@ -36,9 +38,10 @@ class OptimizerHooks:
         self.before_step: Callable[[], None] = lambda: None
         self.on_step: Callable[[], None] = lambda: None
         self.ledger = Ledger()
+        self.backlog = Backlog(runtime, state, optimizer)
         self._runtime, self._state, self._gradients, self._number = runtime, state, gradients, number
         self._traits: dict[Any, traits.Traits] = {}
-        self._in_parts = self._in_step = False
+        self._in_parts = self._in_step = self._was_too_large = False
 
         options = runtime.options
         for option in ("step_in_backward", "master_weights"):
@@ -56,6 +59,9 @@ class OptimizerHooks:
         undo.callback(lambda: self._pre_hook.remove())
         undo.enter_context(register_optimizer_step_pre_hook(self._go_last))
         undo.enter_context(optimizer.register_step_post_hook(self._after))
+        self._runtime.deferrals.backlogs.append(self.backlog.finish)
+        undo.enter_context(optimizer.register_state_dict_pre_hook(lambda _: self.backlog.finish()))
+        undo.enter_context(optimizer.register_load_state_dict_pre_hook(lambda *_: self.backlog.finish()))
         if self._runtime.options.step_in_backward:
             self.ledger.install(undo)
 
@@ -80,7 +86,7 @@ class OptimizerHooks:
         group = self.ledger.admit(optimizer, parameter, tracked.name) if optimizer else None
         if optimizer is None or group is None:
             return False
-        self._run_parts(optimizer, {}, self._traits_of(optimizer, {}), [(group, [parameter])])
+        self._run_parts(self._pipeline(optimizer, {}, self._traits_of(optimizer, {})), [(group, [parameter])])
         parameter.grad = None
         torch.autograd.graph.increment_version(parameter)  # So that a later use of the old value raises.
         return True
@@ -122,6 +128,7 @@ class OptimizerHooks:
         with runtime.shield, private.unguarded():
             runtime.scopes.heal()
             self.before_step()
+            self.backlog.finish(in_step=True)
             units = self.adopt(optimizer)
             stateless = sum(
                 size_of(p)
@@ -142,9 +149,13 @@ class OptimizerHooks:
         due = {id(p) for group in args[0].param_groups for p in group["params"]} - self.ledger.stepped
         groups = [(g, [p for p in g["params"] if id(p) in due]) for g in optimizer.param_groups]
         others = [(g, [p for p in ps if not self._is_mine(optimizer, p)]) for g, ps in groups]
-        self._run_parts(
-            optimizer, rest, found, [(g, [p for p in ps if self._is_mine(optimizer, p)]) for g, ps in groups]
-        )
+        work: Work = [(g, [p for p in ps if self._is_mine(optimizer, p)]) for g, ps in groups]
+        pipeline = self._pipeline(optimizer, rest, found)
+        with runtime.shield, private.unguarded():
+            whole_bytes = sum(unit.nbytes for unit in units) + int(found.state_ratio * stateless)
+            if not rest and self._should_defer(optimizer, whole_bytes):
+                work = self.backlog.defer(optimizer, pipeline, work)
+        self._run_parts(pipeline, work)
         return (stepping.hollow(optimizer, others),), kwargs
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
@@ -171,6 +182,16 @@ class OptimizerHooks:
         streams = runtime.options.offload - {Kind.ACTIVATION}
         return bool(streams) and not runtime.budget.is_ample_for(whole_bytes)
 
+    def _should_defer(self, optimizer: Optimizer, whole_bytes: int) -> bool:
+        runtime = self._runtime
+        if runtime.options.step_in_backward or not runtime.options.offload >= _STATE:
+            return False
+        if not stepping.is_torchs_own(optimizer) or len(_sharing[optimizer]) > 1:
+            return False
+        # The room wavers from step to step. A choice that followed it would leave the plan each time.
+        self._was_too_large = not runtime.budget.fits(int(whole_bytes * (1.2 if self._was_too_large else 1)))
+        return self._was_too_large and self.backlog.is_worthwhile()
+
     def _hold_all(self, scope: Scope, new_bytes: int, *, checked: bool) -> None:
         runtime = self._runtime
         key = runtime.pacer.key_for(("update" if checked else DIVISIBLE, self._number))
@@ -184,16 +205,13 @@ class OptimizerHooks:
                 runtime.scopes.leave(scope.subject)
         runtime.enter(scope, key)
 
-    def _run_parts(
-        self,
-        optimizer: Optimizer,
-        kwargs: dict[str, Any],
-        found: traits.Traits,
-        work: list[tuple[Group, Any]],
-    ) -> None:
+    def _pipeline(self, optimizer: Optimizer, kwargs: dict[str, Any], found: traits.Traits) -> Pipeline:
+        return Pipeline(self._runtime, self._state, Stepper(optimizer, kwargs), found, self._number)
+
+    def _run_parts(self, pipeline: Pipeline, work: Work) -> None:
         self._in_parts = True
         try:
-            Pipeline(self._runtime, self._state, Stepper(optimizer, kwargs), found, self._number).run(work)
+            pipeline.run(work)
         finally:
             self._in_parts = False
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -11,13 +12,15 @@ from torch import Tensor
 from tierd.errors import LimitError
 from tierd.sizes import format_size
 from tierd_client import private
-from tierd_client.hooks import pieces
+from tierd_client.hooks import clipping, pieces, stepping
 from tierd_client.hooks.state import ModelState, size_of
 from tierd_client.hooks.stepping import Group, Stepper
 from tierd_client.hooks.traits import Traits
 from tierd_client.runtime import Runtime
+from tierd_client.scopes import Scope
 from tierd_client.units import PACK_BYTES, SMALL_BYTES, Kind, State, Unit
 
+Work = Sequence[tuple[Group, Sequence[Tensor]]]
 _LOOKAHEAD_PARTS = 2
 
 
@@ -35,34 +38,66 @@ def has_master(runtime: Runtime, parameter: Tensor) -> bool:
     return runtime.options.master_weights and parameter.dtype in (torch.float16, torch.bfloat16)
 
 
+def _temporary_bytes(group: Group, parameter: Tensor) -> int:
+    return 0 if group.get("fused") else 2 * size_of(parameter)
+
+
 class Pipeline:
     def __init__(
         self, runtime: Runtime, state: ModelState, stepper: Stepper, traits: Traits, number: int
     ) -> None:
-        self._runtime, self._state, self._stepper, self._traits = runtime, state, stepper, traits
+        self._runtime, self._state, self.stepper, self._traits = runtime, state, stepper, traits
         self._optimizer, self._number = stepper.optimizer, number
-        self._room_bytes = 0
+        self._room_bytes = runtime.budget.controlled_bytes()
+        self.begun: set[int] = set()
+        """The parameters whose updates the last run has started, by their identity."""
 
-    def run(self, work: Sequence[tuple[Group, Sequence[Tensor]]]) -> None:
-        runtime = self._runtime
+    @property
+    def has_state(self) -> bool:
+        return self._traits.state_ratio > 0
+
+    def over(self, stepper: Stepper) -> "Pipeline":
+        return Pipeline(self._runtime, self._state, stepper, self._traits, self._number)
+
+    def is_light(self, group: Group, parameter: Tensor) -> bool:
+        """Whether its update leaves room for a forward pass beside it."""
+        tracked = self._state.track(parameter, "a parameter")
+        needed = self._needed_bytes(parameter) + _temporary_bytes(group, parameter)
+        tracked.was_light = needed <= (0.6 if tracked.was_light else 0.5) * self._room_bytes
+        return tracked.was_light and not group.get("differentiable")
+
+    def run(self, work: Work, *, in_step: bool = True, are_spent: bool = False) -> None:
+        """Outside a step, its uses are stray ones. `are_spent` says that the gradients die afterwards."""
+        runtime, self.begun = self._runtime, set()
         with runtime.shield, private.unguarded():
             self._room_bytes = runtime.budget.controlled_bytes()
             parts = [part for group, parameters in work for part in self._cut(group, parameters)]
         for index, part in enumerate(parts):
             with runtime.shield, private.unguarded():
-                first = self._state.track(part.parameters[0], "a parameter")
-                key = runtime.pacer.key_for(("update", self._number, first.number, part.in_pieces))
-                scope = runtime.inner_scope(self._units(part))
-                scope.name = None
-                runtime.enter(scope, key)
-                if not runtime.pacer.is_vouched_for:
+                scope = self._enter(part, in_step=in_step)
+                if not (in_step and runtime.pacer.is_vouched_for):
                     self._look_ahead(part, parts[index + 1 : index + 1 + _LOOKAHEAD_PARTS])
             try:
-                self._update(part)
+                in_place = are_spent or not stepping.is_torchs_own(self._optimizer)
+                with clipping.scaled(runtime, part.parameters, in_place=in_place):
+                    self.begun.update(map(id, part.parameters))
+                    self._update(part)
             finally:
                 with runtime.shield, private.unguarded():
                     self._note_writes(part)
                     runtime.leave(scope)
+
+    def _enter(self, part: Part, *, in_step: bool) -> Scope:
+        runtime, first = self._runtime, part.parameters[0]
+        if runtime.roster.behind:  # Another optimizer's updates come first, and pieces are read unscaled.
+            gradients = [first.grad] if part.in_pieces and first.grad is not None else []
+            runtime.deferrals.catch_up(runtime.members_of([*part.parameters, *gradients]))
+        event = "update", self._number, self._state.track(first, "a parameter").number, part.in_pieces
+        key = runtime.pacer.key_for(event) if in_step else None
+        outer = runtime.scopes.top
+        scope = Scope(object(), sys._getframe(1), self._units(part), None, outer.site if outer else None)
+        runtime.enter(scope, key)
+        return scope
 
     def _needed_bytes(self, parameter: Tensor) -> int:
         """For the parameter, its gradient and its state."""
@@ -92,7 +127,7 @@ class Pipeline:
         needed = self._needed_bytes(parameter)
         if self._runtime.options.step_in_backward:  # The gradient is in memory, and in no unit.
             needed -= size_of(parameter)
-        temporaries = 0 if group.get("fused") else 2 * size_of(parameter)
+        temporaries = _temporary_bytes(group, parameter)
         # The room wavers from step to step. A choice that followed it would leave the plan each time.
         tracked = self._state.track(parameter, "a parameter")
         if needed + temporaries <= (0.75 if tracked.was_in_pieces else 0.9) * self._room_bytes:
@@ -142,7 +177,7 @@ class Pipeline:
                 self._runtime.roster.touch(unit)
 
     def _update(self, part: Part) -> None:
-        runtime, stepper = self._runtime, self._stepper
+        runtime, stepper = self._runtime, self.stepper
         direct = []
         for parameter in part.parameters:
             with_master = has_master(runtime, parameter)

@@ -28,6 +28,9 @@ class Tracked:
     """Small parameters share one. So do their gradients, and so does their optimizer state."""
     hooks: list[RemovableHandle] = field(default_factory=list)
     was_in_pieces: bool = False
+    was_light: bool = False
+    is_called: bool = False
+    """A module that owns it has been called, so a hook is likely to come before its next use too."""
     is_replicated: bool = False
     """DDP reads and writes its gradient where no hook could fetch it, so that stays."""
 

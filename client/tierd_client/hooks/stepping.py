@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -109,6 +110,21 @@ def hollow(optimizer: Optimizer, left: Sequence[tuple[Group, Sequence[Tensor]]] 
     groups = [{**group, "params": list(parameters)} for group, parameters in left if parameters]
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=groups or [{**optimizer.param_groups[0], "params": []}])
+    return twin
+
+
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    """Then an update depends on nothing but its group's settings, and draws no random numbers."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def snapshot(optimizer: Optimizer) -> Optimizer:
+    """A copy with no parameters and no state. It keeps what a `GradScaler` lends for one step."""
+    twin = object.__new__(type(optimizer))
+    own = {k: v.clone() if isinstance(v, Tensor) else v for k, v in vars(optimizer).items() if k != "step"}
+    vars(twin).update(
+        own, param_groups=[], state=defaultdict(dict), **{k: {} for k in own if k.endswith("_hooks")}
+    )
     return twin
 
 

@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from tierd import __version__
 from tierd.errors import SettingError
 from tierd_client import private, shield
-from tierd_client.hooks import checkpoints, exports, ops, regions, replicas, sharded
+from tierd_client.hooks import checkpoints, clipping, exports, ops, regions, replicas, sharded
 from tierd_client.hooks.activations import Activations
 from tierd_client.hooks.blocks import Blocks
 from tierd_client.hooks.gradients import Gradients
@@ -61,7 +61,12 @@ class Training:
         undo.callback(self.state.remove_hooks)
         undo.callback(runtime.scopes.close_from, 0)
         undo.callback(shield.defer_interrupts, False)
-        for patch in (checkpoints.STATE_DICT, replicas.BROADCAST, *exports.patches(runtime.device)):
+        for patch in (
+            checkpoints.STATE_DICT,
+            clipping.CLIPPING,
+            replicas.BROADCAST,
+            *exports.patches(runtime.device),
+        ):
             undo.enter_context(patch)
         undo.enter_context(register_optimizer_step_post_hook(self._on_any_step))
 
@@ -143,7 +148,10 @@ class Training:
     def _end_step(self, *, counts: bool) -> None:
         runtime = self._runtime
         self.blocks.new_step()
-        runtime.pacer.end(hash((*self._outline, self.gradients.accumulated_any)))
+        caught_up = any(hooks.backlog.ran_in_step for hooks in self._optimizers)
+        runtime.pacer.end(hash((*self._outline, self.gradients.accumulated_any, caught_up)))
+        for hooks in self._optimizers:
+            hooks.backlog.ran_in_step = False
         self._outline.clear()
         self._activations.new_step()
         self.gradients.new_step()

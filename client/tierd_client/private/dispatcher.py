@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.utils._device
 from torch import Tensor
+from torch.utils import _python_dispatch
 
 from tierd.errors import TierdError
 from tierd_client.private.dynamo import never_compile
@@ -83,6 +84,18 @@ def plain_kernels() -> Iterator[None]:
     batching = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode")))
     with torch.inference_mode(False), _C._DisableAutocast(), _C._DisableFuncTorch(), batching:
         yield
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """As `plain_kernels`, and no subclass, mode or tracer of the program's sees the ops."""
+    tracing = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        with plain_kernels(), _C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+            yield
+    finally:
+        _C._set_tracing_state(tracing)
 
 
 _MADE_OF_OTHERS = "CompositeImplicitAutograd"

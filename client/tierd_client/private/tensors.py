@@ -3,7 +3,8 @@
 import functools
 import importlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,6 +22,13 @@ SHALLOW_COPY_CHECK = torch._has_compatible_shallow_copy_type
 
 def version(tensor: Tensor) -> int:
     return tensor._version
+
+
+def keeping_versions(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = torch.autograd.grad_mode._unsafe_preserve_version_counter(
+        tuple(tensors)
+    )
+    return context
 
 
 def base(tensor: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ def park(runtime: Runtime) -> None:
     """All that can leave does, whatever `offload=` says. What is pinned or shared stays."""
     residency, units = runtime.residency, runtime.roster.units
     runtime.pacer.leave_plan()
+    runtime.deferrals.finish()
     residency.collect()
     with _bound_for_drives(list(units)) as leaving:
         _evict(runtime, leaving)

@@ -29,6 +29,7 @@ class _Life:
     writes: list[int] = field(default_factory=list)
     held: list[tuple[int, int]] = field(default_factory=list)
     died: int | None = None
+    absent: tuple[int, int] | None = None
 
     def measure(self, unit: Unit) -> "_Life":
         if unit.nbytes > self.nbytes:
@@ -83,6 +84,8 @@ class Recorder:
     def used(self, unit: Unit) -> None:
         lasting = unit.kind in (Kind.PARAMETER, Kind.OPTIMIZER)
         life = self._lives.get(unit) or self._lives.setdefault(unit, _Life(lasting))
+        if life.died is not None and life.persistent and life.uses and life.died + 2 < len(self.ops):
+            life.absent = life.died + 1, len(self.ops) - 2
         life.measure(unit).died = None
         life.uses.append(len(self.ops) - 1)
         self.in_use.setdefault(unit, len(self.ops) - 1)
@@ -142,6 +145,12 @@ class Recorder:
         if not unit.automatic or (life.persistent and not life.uses and unit.is_busy()):
             life.held.append((0, last) if life.persistent else (life.uses[0], until))
             nbytes = nbytes if life.uses else unit.nbytes - unit.away_bytes
+        absent, held = life.absent, life.held
+        if absent and unit.automatic and absent[1] + 1 in life.writes:
+            early = [(first, min(end, absent[0] - 1)) for first, end in held if first < absent[0]]
+            held = early + [(max(first, absent[1] + 1), end) for first, end in held if end > absent[1]]
+        else:
+            absent = None
         return TraceTensor(
             id=name,
             kind=unit.kind.value,
@@ -149,8 +158,9 @@ class Recorder:
             uses=tuple(dict.fromkeys(life.uses)),
             persistent=life.persistent,
             writes=tuple(dict.fromkeys(life.writes)),
-            held=tuple(run for run in life.held if run[0] < run[1]),
+            held=tuple(run for run in held if run[0] < run[1]),
             lives_until=None if life.persistent else until,
+            absent=absent,
         )
 
     def _finished_blocks(

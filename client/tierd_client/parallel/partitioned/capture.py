@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import operator
+import pickle
 import random
 import warnings
 from collections.abc import Iterator
@@ -91,7 +92,7 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return kind(found, tensor.requires_grad)
 
     def drawn() -> Any:
-        return random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2]
+        return random.getstate(), pickle.dumps(np.random.get_state())
 
     ops.hold_off(True)
     dtype, before = autocast_dtype(), drawn()

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -170,7 +170,7 @@ class Stage(_Tiered):
         }
         for name, weight in weights.items():
             *path, own_name = name.split(".")
-            private.lend(functools.reduce(_child, path, self), own_name, weight)
+            private.lend(functools.reduce(_child, path, cast(nn.Module, self)), own_name, weight)
         self.training = self._was_training = capture.is_training
         self._tiering = Tiering({device: limit}, ((*item, device) for item in weights.items()), options)
         ops = [node for node in capture.ops if numbers[node] == number]

@@ -1,0 +1,244 @@
+"""Updates and clipping that wait until their tensors are next needed."""
+
+import copy
+import gc
+import os
+import pickle
+import signal
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.client.harness import (
+    DEVICE,
+    assert_same_bits,
+    away_bytes,
+    bits,
+    mlp,
+    new_job,
+    randn,
+    squeeze,
+    with_adam,
+)
+from tests.support import MIB
+from tierd.drive.transfer import Carrier
+from tierd_client import TierdError, process
+from tierd_client.hooks import backlog
+
+WIDTH, DEPTH = 512, 4
+WEIGHT_BYTES = 4 * WIDTH * WIDTH * DEPTH
+
+
+def build():
+    return with_adam(mlp(WIDTH, DEPTH))
+
+
+def step(model, optimizer, *, clip=False, zeroes_late=False):
+    loss = model(randn(2, WIDTH)).square().mean()
+    if zeroes_late:
+        optimizer.zero_grad()
+    loss.backward()
+    if clip:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    optimizer.step()
+    if not zeroes_late:
+        optimizer.zero_grad()
+    return loss.detach()
+
+
+def behind():
+    """None in a plain run."""
+    return next((len(runtime.roster.behind) for runtime in process.OPEN), None)
+
+
+def traffic(**how):
+    """Of one step, in multiples of the weights' size: read and written."""
+
+    def loop(model, optimizer):
+        for _ in range(6):
+            step(model, optimizer, **how)
+            for runtime in process.OPEN:
+                for unit in list(runtime.residency.leaving):
+                    runtime.residency.finish_leaving(unit)
+                written = sum(lease.space.file.written_bytes for lease in runtime.mover.drives.leases)
+                totals.append(torch.tensor([runtime.residency.fetched_bytes, written]) / WEIGHT_BYTES)
+
+    totals = []
+    assert_same_bits(build, loop, host_memory=0)
+    return ((totals[-1] - totals[-3]) / 2).tolist()
+
+
+def test_a_deferred_step_reads_the_weights_once_less(monkeypatch):
+    read, written = traffic()
+    monkeypatch.setattr(backlog.Backlog, "is_worthwhile", lambda _: False)
+    read_at_once, written_at_once = traffic()
+    assert read < read_at_once - 0.7 and written < written_at_once + 0.3
+
+
+@pytest.mark.parametrize(("zeroes_late", "defers"), [(False, True), (True, True), (False, False)])
+def test_clipping_adds_no_write(monkeypatch, zeroes_late, defers):
+    monkeypatch.setattr(backlog.Backlog, "is_worthwhile", lambda _: defers)
+    assert traffic(clip=True, zeroes_late=zeroes_late)[1] < traffic(zeroes_late=zeroes_late)[1] + 0.3
+
+
+def assign(model, _):
+    other = randn(1)
+    other.data = model[2].weight
+    return other + 0
+
+
+def replace(model, _):
+    model[2].weight.data = torch.ones_like(model[2].weight)
+
+
+def reset(model, optimizer):
+    optimizer.state.clear()
+
+
+def rewind(_, optimizer):
+    optimizer.param_groups[0]["betas"] = 0.1, 0.2
+    optimizer.param_groups[0]["lr"] *= 3
+
+
+def in_modes(model, _):
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op is torch.ops.aten.lerp_.Scalar or "foreach" in str(op))
+            return op(*args, **kwargs or {})
+
+    seen = []
+    with torch.inference_mode(), torch.autocast(DEVICE.type, torch.bfloat16), Counting():
+        return model(randn(2, WIDTH)).clone(), any(seen)
+
+
+ACCESSES = {
+    "an op": lambda model, _: model[2].weight.sum().detach(),
+    "data": lambda model, _: model[2].weight.data.clamp_(-0.01, 0.01).clone(),
+    "torch.tensor": lambda model, _: torch.tensor(model[2].weight),
+    "as_tensor": lambda model, _: torch.as_tensor(model[2].weight, dtype=torch.float64).detach(),
+    "another's data": assign,
+    "new data": replace,
+    "state_dict": lambda model, optimizer: bits([model.state_dict(), optimizer.state_dict()]),
+    "deepcopy": lambda *parts: bits(copy.deepcopy(parts)),
+    "pickle": lambda _, optimizer: bits(pickle.loads(pickle.dumps(optimizer))),
+    "step count": lambda model, optimizer: float(optimizer.state[model[2].weight]["step"]),
+    "moments": lambda model, optimizer: optimizer.state[model[2].weight]["exp_avg"].clone(),
+    "no state": reset,
+    "settings": rewind,
+    "another step": lambda _, optimizer: optimizer.step(),
+    "modes": in_modes,
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("name", ACCESSES)
+def test_whatever_comes_next_finds_the_update_made_with_its_steps_settings(name):
+    def loop(model, optimizer):
+        step(model, optimizer), step(model, optimizer)
+        assert behind() != 0
+        return ACCESSES[name](model, optimizer), step(model, optimizer)
+
+    assert_same_bits(build, loop)
+
+
+KEEPS = {
+    "a view": lambda weight, _: weight.detach(),
+    "its state": lambda weight, optimizer: optimizer.state[weight],
+    "its count": lambda weight, optimizer: optimizer.state[weight]["step"],
+}
+
+
+@pytest.mark.parametrize("name", KEEPS)
+def test_what_the_program_keeps_is_never_behind(name):
+    def loop(model, optimizer):
+        step(model, optimizer)
+        kept = KEEPS[name](model[2].weight, optimizer)
+        step(model, optimizer), step(model, optimizer)
+        return bits(kept["step"] if name == "its state" else kept)
+
+    assert_same_bits(build, loop)
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_gradients_read_as_they_would_after_the_step(clip):
+    def make():
+        model = mlp(WIDTH, DEPTH)
+        return model, optim.SGD(model.parameters(), torch.tensor(0.1), 0.9, nesterov=True, foreach=True)
+
+    def loop(model, optimizer):
+        found = []
+        for _ in range(3):
+            step(model, optimizer, clip=clip, zeroes_late=True)
+            optimizer.param_groups[0]["lr"].mul_(0.5)
+            found += [bits(model[2].weight.grad)]
+        return found
+
+    assert_same_bits(make, loop)
+
+
+def test_a_loop_that_reads_its_weights_after_each_step_stops_deferring():
+    def loop(model, optimizer):
+        for _ in range(4):
+            step(model, optimizer)
+            waiting.append(bool(behind()))
+            bits(model)
+
+    waiting = []
+    assert_same_bits(build, loop)
+    assert waiting[4:] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("end", ["close", "detach", "parked"])
+def test_no_update_outlasts_the_jobs_share(end):
+    plain = build()
+    step(*plain)
+    torch.manual_seed(0)
+    parts = build()
+    job = squeeze(new_job()).attach(*parts)
+    step(*parts)
+    assert behind()
+    if end == "parked":
+        with job.parked():
+            assert not behind()
+    else:
+        getattr(job, end)()
+    assert bits(parts) == bits(plain) and type(parts[1].state[parts[0][0].weight]) is dict
+
+
+def test_updates_outlive_their_optimizer_and_die_with_their_model():
+    plain = build()
+    step(*plain)
+    torch.manual_seed(0)
+    model, optimizer = build()
+    job = squeeze(new_job()).attach(model, optimizer)
+    step(model, optimizer)
+    del optimizer
+    gc.collect()
+    assert bits(model[0].weight) == bits(plain[0][0].weight) and behind() and away_bytes(job) > 2 * MIB
+    del model
+    gc.collect()
+    assert away_bytes(job) == 0 == behind()
+
+
+def test_an_update_survives_a_failed_read_and_is_whole_after_ctrl_c(monkeypatch):
+    def interrupted(*args, **kwargs):
+        os.kill(os.getpid(), signal.SIGINT)
+        return adam(*args, **kwargs)
+
+    def failing(self, action, *rest):
+        return 1 / 0 if action.value == "read" else move(self, action, *rest)
+
+    def loop(model, optimizer):
+        step(model, optimizer), step(model, optimizer)
+        faults = [(optim.Adam, "_init_group", interrupted, KeyboardInterrupt)]
+        faults += [(Carrier, "move", failing, TierdError)] if DEVICE.type == "cpu" else []
+        for *patch, error in faults if behind() else ():
+            with monkeypatch.context() as patches, pytest.raises(error):
+                patches.setattr(*patch)
+                model(torch.ones(2, WIDTH, device=DEVICE))
+        return step(model, optimizer)
+
+    adam, move = optim.Adam._init_group, Carrier.move
+    assert_same_bits(build, loop)
