@@ -15,6 +15,9 @@ _libc.malloc.restype = _libc.sbrk.restype = _address
 _libc.malloc.argtypes = _libc.sbrk.argtypes = (_size,)
 _libc.free.argtypes = (_address,)
 _libc.fallocate.argtypes = (_int, _int, _offset, _offset)
+_quick = ctypes.PyDLL(None)
+"""Its calls keep the GIL. Getting that back from an I/O thread takes far longer than they do."""
+_quick.pread.argtypes = (_int, _address, _size, _offset)
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
@@ -23,10 +26,19 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 _KEEP_SIZE_AND_PUNCH = 0x03
 _MBIND = {"x86_64": 237, "aarch64": 235}
 _MPOL_PREFERRED = _MFD_CLOEXEC = 1
+_Line = ctypes.c_char * 128
 
 
 def _error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def read_briefly(fd: int) -> bytes:
+    """The start of a file in /proc that never blocks."""
+    buffer = _Line()
+    if _quick.pread(fd, buffer, 127, 0) < 0:
+        return os.pread(fd, 127, 0)  # Which raises why.
+    return buffer.value
 
 
 def view(address: int, nbytes: int) -> "ctypes.Array[ctypes.c_char]":

@@ -43,6 +43,8 @@ class Budget:
         """Waits until the job may use that much. False if no wait would help."""
         self.find_more: Callable[[], None] | None = None
         """Adopts tensors that came about unseen, when all that is known has left."""
+        self.adopt_kept: Callable[[], None] = lambda: None
+        """Adopts the activations that a plan was to keep. See Note [Skimming]."""
         self.rank: Callable[[Unit], Any] = rank_without_plan
         self.on_forced: Callable[[Unit], None] | None = None
         self.forced_bytes = 0
@@ -192,6 +194,7 @@ class Budget:
     def _evict(self, nbytes: int, tried: set[Unit], *, force: bool) -> None:
         if self._shortfall(nbytes) <= 0:
             return
+        self.adopt_kept()
         recent = self._roster.clock - _RECENT_USES
         for unit in sorted(
             self._candidates(tried), key=lambda unit: (unit.last_used > recent, self.rank(unit))

@@ -92,7 +92,7 @@ def fault(read: Passage, members: Sequence[Member]) -> str | None:
 
 def house(members: Sequence[Member], mover: Mover, units: Iterable[Unit]) -> None:
     """Give members one home to be written to: the one that they have, if they have it to themselves."""
-    regions = [(private.address(storage_of(member)), member.nbytes) for member in members]
+    regions = [(storage_of(member).data_ptr(), member.nbytes) for member in members]
     home, unit = members[0].home, members[0].unit
     if (
         home

@@ -49,7 +49,8 @@ _originals: dict[type, type[Tensor]] = {}
 
 def wear(member: Member, guarded: bool) -> None:
     member.guarded = guarded
-    dress(member)
+    if member.owners or member.views or member.wrappers:
+        dress(member)
     if member.cast_of:
         dress(member.cast_of)
 

@@ -22,6 +22,7 @@ def evict(runtime: Runtime, subject: Subject, to: str | None) -> None:
     if to == HOST and runtime.mover.host is None:
         why = "its device is RAM" if runtime.device.is_host else "host_memory= is 0"
         raise SettingError(f"This job has no host tier, since {why}. Evict to 'nvme'.")
+    runtime.budget.adopt_kept()
     by_unit = _by_unit(_members(runtime, subject))
     residency = runtime.residency
     for unit, members in by_unit.items():

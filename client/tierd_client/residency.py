@@ -130,11 +130,11 @@ class Residency:
         if not unsure:
             copies.house(members, self._mover, self._roster.units)
         memory: list[object] = [storage_of(member) for member in members]
-        for member in members:
-            member.flagged = private.mark_unwritten(storage_of(member))
-            guard.wear(member, True)
         sent = unsure or members
-        addresses = [private.address(storage_of(member)) for member in sent]
+        addresses = [storage_of(member).data_ptr() for member in sent]  # Before the flag, which this clears.
+        for member in members:
+            member.flagged = not member.is_only_saved() and private.mark_unwritten(storage_of(member))
+            guard.wear(member, True)
         digest = self._verify or any(map(self.backing.is_worth_a_digest, sent))
         action = Action.DIGEST if unsure else Action.WRITE
         try:
@@ -270,7 +270,7 @@ class Residency:
         for index, (member, landing) in enumerate(zip(members, landings, strict=True)):
             if (storage := member.ref()) is not None:
                 self.backing.arrive(member, landing)
-                member.flagged = private.mark_unwritten(storage)
+                member.flagged = not unit.returns_for_good and private.mark_unwritten(storage)
                 member.digest = digests[index] if digests else member.digest
                 self._settle_in(member)
         self._settle(unit)

@@ -21,7 +21,7 @@ from tierd_client.roster import Roster
 from tierd_client.scopes import Scope, Scopes
 from tierd_client.shield import Shield
 from tierd_client.steps.pacer import Pacer
-from tierd_client.units import Member, Unit
+from tierd_client.units import Member, State, Unit
 
 if TYPE_CHECKING:
     from tierd_client.sharing.share import Share
@@ -86,6 +86,14 @@ class Runtime:
 
     def use(self, key: Hashable | None, unit: Unit | None, size: int = 0) -> None:
         """Make `unit` resident, for an alias of it to keep so. Call it under the shield."""
+        skimmer, is_ready = (
+            self.pacer.skimmer,
+            unit is None or (unit.state is State.RESIDENT and not unit.armed),
+        )
+        if skimmer and is_ready and skimmer.skim(key, size):
+            if unit:
+                self.roster.touch(unit)
+            return
         if unit is None:
             self.pacer.use(key, (), size, None)
             return

@@ -14,14 +14,13 @@ class Saved:
 
     __slots__ = ("__weakref__", "inner", "key", "member", "recompute", "site", "tensor", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach()
-        self.version = private.version(self.tensor)
+    def __init__(self, tensor: Tensor, key: Hashable = None, site: str = "") -> None:
+        self.tensor = tensor = tensor.detach()
+        self.version = private.version(tensor)
         self.member: Member | None = None
         self.inner: tuple[Tensor, ...] = ()
         """Of a wrapper subclass, those that the job manages."""
-        self.key: Hashable = None
-        self.site = ""
+        self.key, self.site = key, site
         self.recompute: Callable[[], None] | None = None
         """While the tensor is dropped, the call that brings it back."""
 

@@ -104,6 +104,8 @@ class Unit:
         self.armed = False
         self.tier: str | None = None
         """Where the plan or the user wants it when it is away."""
+        self.returns_for_good = False
+        """The plan does not evict it again, so it is not worth the flag."""
         self.host_slot: Slot | None = None
         self.landing_slot: Slot | None = None
         self.passage: Passage | None = None
@@ -212,8 +214,10 @@ class Member:
         storage = self.ref()
         if storage is None:
             return 0
-        count = private.tensor_count(storage)
-        return count - len(self.handles) - len(self.live_owners()) - len(self.live_views())
+        count = private.tensor_count(storage) - len(self.handles)
+        return (
+            count - len(self.live_owners()) - len(self.live_views()) if self.owners or self.views else count
+        )
 
     def rest(self) -> None:
         """Call before a use: the aliases that exist now are not that use's."""

@@ -12,9 +12,10 @@ import torch
 from torch import UntypedStorage
 
 from tierd import libc
-from tierd.sizes import round_up
+from tierd.sizes import MIB, round_up
 
 _Range = tuple[int, int]
+_HUGE_BYTES = 2 * MIB
 
 
 class Arena:
@@ -33,6 +34,7 @@ class Arena:
         self._left: deque[tuple[_Range, bool]] = deque()
         """By tenants that died, on any thread, with whether the pages were kept."""
         self._allowed_bytes = 0
+        self._has_huge_pages = False
 
     def take(self, offset: int, nbytes: int, shift: int) -> tuple[UntypedStorage, bool] | None:
         """Memory `shift` bytes into a slot, and whether it is fresh. None if the slot is still taken."""
@@ -46,8 +48,11 @@ class Arena:
         )
         self._set_idle([(low, high) for low, high in parts if low < high])
         if fresh := before - self.idle_bytes < stop - start:
-            self._release(place)
-            libc.advise(self._address + start, stop - start, mmap.MADV_HUGEPAGE)
+            if before > self.idle_bytes:
+                self._release(place)
+            if stop - start >= _HUGE_BYTES:
+                libc.advise(self._address + start, stop - start, mmap.MADV_HUGEPAGE)
+                self._has_huge_pages = True
         self._taken[place] = False
         buffer = libc.view(self._address + start + shift, nbytes)
         buffer.tenant = _Tenant(self, place)  # type: ignore[attr-defined]
@@ -89,8 +94,9 @@ class Arena:
         self._idle, self.idle_bytes = ranges, sum(stop - start for start, stop in ranges)
 
     def _release(self, place: _Range) -> None:
-        for advice in (mmap.MADV_DONTNEED, mmap.MADV_NOHUGEPAGE):  # A neighbour must not fault it back in.
-            libc.advise(self._address + place[0], place[1] - place[0], advice)
+        libc.advise(self._address + place[0], place[1] - place[0], mmap.MADV_DONTNEED)
+        if self._has_huge_pages:  # A neighbour must not fault it back in.
+            libc.advise(self._address + place[0], place[1] - place[0], mmap.MADV_NOHUGEPAGE)
 
 
 class _Tenant:

@@ -35,7 +35,7 @@ class Freed:
                 storage = copies.storage_of(member)
                 private.allow_access(storage)
                 self._device.fill(storage, member.nbytes, member.stream)
-                landings.append(Landing(storage, private.address(storage), fresh=False))
+                landings.append(Landing(storage, storage.data_ptr(), fresh=False))
                 self.show(member)
         except torch.OutOfMemoryError:
             for member in members:

@@ -43,7 +43,7 @@ class Mapped:
         landings = []
         for shape, spare in zip(shapes, spares, strict=True):
             storage = self._device.allocate(*shape) if spare is None else spare
-            landings.append(Landing(storage, private.address(storage), spare is None))
+            landings.append(Landing(storage, storage.data_ptr(), spare is None))
         return landings
 
     def _land_in_slot(self, member: Member) -> Landing | None:
@@ -51,7 +51,7 @@ class Mapped:
         if arena is None or slot is None or member.visible or shift + member.nbytes > slot.nbytes:
             return None
         found = arena.take(slot.offset, member.nbytes, shift)
-        return found and Landing(found[0], private.address(found[0]), found[1])
+        return found and Landing(found[0], found[0].data_ptr(), found[1])
 
     def arrive(self, member: Member, landing: Landing) -> None:
         private.swap_memory(copies.storage_of(member), landing.storage)

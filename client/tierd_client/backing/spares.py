@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from torch import UntypedStorage
 
-from tierd_client import private
 from tierd_client.backing.arena import Arena
 
 
@@ -35,7 +34,7 @@ class Spares:
 
     def give(self, storage: UntypedStorage, *, reusable: bool) -> None:
         if self.wanted and reusable:
-            shape = storage.nbytes(), private.address(storage) % 64
+            shape = storage.nbytes(), storage.data_ptr() % 64
             self._kept[shape] = [*self._kept.pop(shape, ()), storage]
             self._kept_bytes += storage.nbytes()
         else:

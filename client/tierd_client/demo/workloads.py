@@ -44,9 +44,13 @@ def make_optimizer(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
-def loss_of(model: Any, batch_number: int, shape: Sequence[int] = (BATCH, TOKENS)) -> torch.Tensor:
+def tokens_for(model: Any, batch_number: int, shape: Sequence[int]) -> torch.Tensor:
     generator = torch.Generator().manual_seed(batch_number)
-    tokens = torch.randint(model.config.vocab_size, tuple(shape), generator=generator).to(model.device)
+    return torch.randint(model.config.vocab_size, tuple(shape), generator=generator)
+
+
+def loss_of(model: Any, batch_number: int, shape: Sequence[int] = (BATCH, TOKENS)) -> torch.Tensor:
+    tokens = tokens_for(model, batch_number, shape).to(model.device)
     loss: torch.Tensor = model(input_ids=tokens, labels=tokens).loss
     return loss
 

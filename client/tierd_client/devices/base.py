@@ -46,6 +46,10 @@ class Device(Protocol):
     is_host: bool
     """Its memory is RAM, and its work is over when a call returns. On a GPU, Python runs ahead."""
 
+    @property
+    def has_one_stream(self) -> bool:
+        """That computes, so far."""
+
     def allocate(self, nbytes: int) -> UntypedStorage: ...
 
     def new_streams(self) -> Streams: ...

@@ -41,7 +41,7 @@ class CpuStreams:
 
 
 class CpuDevice:
-    id, name, is_host = "cpu", "CPU", True
+    id, name, is_host, has_one_stream = "cpu", "CPU", True, True
     torch_device = torch.device("cpu")
 
     def __init__(self) -> None:

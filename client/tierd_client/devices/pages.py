@@ -34,10 +34,10 @@ _trims = 0
 _file_bytes_after_trim = 0
 
 
-def _read_own(name: str, nbytes: int, offset: int = 0) -> bytes:
+def _own(name: str) -> int:
     if name not in _descriptors:
         _descriptors[name] = os.open(f"/proc/self/{name}", os.O_RDONLY | os.O_CLOEXEC)
-    return os.pread(_descriptors[name], nbytes, offset)
+    return _descriptors[name]
 
 
 def _after_fork() -> None:
@@ -52,12 +52,12 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def resident_bytes() -> tuple[int, int]:
     """All of them, and those that map a file."""
-    _, resident, shared, _ = _read_own("statm", 128).split(None, 3)
+    _, resident, shared, _ = libc.read_briefly(_own("statm")).split(None, 3)
     return int(resident) * PAGE_BYTES, int(shared) * PAGE_BYTES
 
 
 def resident_peak_bytes() -> int:
-    _, found, rest = _read_own("status", 8192).partition(b"VmHWM:")
+    _, found, rest = os.pread(_own("status"), 8192, 0).partition(b"VmHWM:")
     return int(rest.split(None, 1)[0]) * 1024 if found else 0
 
 
@@ -70,7 +70,7 @@ class Window:
     def _page_flags(self) -> "np.ndarray[tuple[int], np.dtype[np.uint64]] | None":
         first, last = self.address // PAGE_BYTES, (self.address + self.nbytes - 1) // PAGE_BYTES
         try:
-            return np.frombuffer(_read_own("pagemap", 8 * (last - first + 1), 8 * first), np.uint64)
+            return np.frombuffer(os.pread(_own("pagemap"), 8 * (last - first + 1), 8 * first), np.uint64)
         except OSError:
             return None
 

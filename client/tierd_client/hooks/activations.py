@@ -14,6 +14,21 @@ from tierd_client.saved import Saved
 from tierd_client.units import LEAST_BYTES, PACK_BYTES, SMALL_BYTES, Kind, Member, State, Unit, member_for
 
 
+class _MidOp:
+    """See Note [Ops in flight]."""
+
+    __slots__ = ("_threads",)
+
+    def __init__(self, threads: set[int]) -> None:
+        self._threads = threads
+
+    def __enter__(self) -> None:
+        self._threads.add(threading.get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.discard(threading.get_ident())
+
+
 class Activations:
     def __init__(self, runtime: Runtime) -> None:
         self.saved_any = self.loaded_any = False
@@ -22,9 +37,15 @@ class Activations:
         self._pack: Unit | None = None
         self._packs: list[Unit] = []
         """Since the block began."""
+        self._kept: list[weakref.ref[Saved]] = []
+        """Not managed, since the plan keeps them. See Note [Skimming]."""
+        self._may_keep = not runtime.options.recompute
+        runtime.budget.adopt_kept = self._adopt_kept
 
     def new_step(self) -> None:
+        self._adopt_kept()
         self.saved_any = self.loaded_any = False
+        self._may_keep = not self._runtime.options.recompute
         self.start_block()
 
     def start_block(self) -> None:
@@ -59,36 +80,67 @@ class Activations:
 
     def pack(self, tensor: Tensor) -> Saved:
         runtime = self._runtime
+        if self._may_keep and type(tensor) is Tensor and (saved := self._keep(tensor)):
+            return saved
         storage = private.plain_storage(tensor)
         if storage is None:
             return self._pack_wrapper(tensor)
-        runtime.residency.mid_op.add(thread := threading.get_ident())
-        try:
+        with runtime.shield, _MidOp(runtime.residency.mid_op), private.unguarded():
             return self._pack_plain(tensor, storage)
-        finally:
-            runtime.residency.mid_op.discard(thread)
+
+    def _keep(self, tensor: Tensor) -> Saved | None:
+        """The short way, for one that the plan keeps. Most take it, so it calls as little as it can."""
+        runtime = self._runtime
+        skimmer, stack, counts = runtime.pacer.skimmer, runtime.scopes.stack, runtime.pacer.counts
+        if skimmer is None or not stack or runtime.shield.turns:
+            return None
+        scope = stack[-1]
+        event = "save", scope.site
+        key = event, counts.get(event, 0) + 1
+        if key not in skimmer.script.staying:
+            return None
+        try:
+            nbytes = tensor.untyped_storage().nbytes()
+        except RuntimeError:  # It is sparse, or the like.
+            return None
+        saved = Saved(tensor, key, scope.name or "the model")
+        counts[event], self.saved_any = key[1], True
+        self._kept.append(weakref.ref(saved))
+        if not skimmer.skim(key, nbytes):
+            with runtime.shield, _MidOp(runtime.residency.mid_op), private.unguarded():
+                runtime.use(key, None, nbytes)
+        return saved
+
+    def _adopt_kept(self) -> None:
+        kept, self._kept = self._kept, []
+        with private.unguarded():
+            for saved in filter(None, (ref() for ref in kept)):
+                self._may_keep = False
+                if (storage := private.plain_storage(saved.tensor)) is not None:
+                    found = self._runtime.roster.find(storage)
+                    if member := found or self._add(saved.tensor, storage, saved.key, saved.site):
+                        saved.join(member)
 
     def _pack_plain(self, tensor: Tensor, storage: UntypedStorage) -> Saved:
         runtime = self._runtime
-        with runtime.shield, private.unguarded():
-            saved, scope = Saved(tensor), runtime.scopes.top
-            self.saved_any = True
-            if not runtime.active or scope is None:
-                return saved
-            member = runtime.roster.find(storage)
-            nbytes = member.nbytes if member else storage.nbytes()
-            # Counted even if it is too small, so that keys do not depend on the size of the batch.
-            saved.key = runtime.pacer.key_for(("save", scope.site), nbytes)
-            member = member or self._add(tensor, storage, saved.key, scope.name or "the model")
-            if member is None:
-                return saved
-            saved.site = scope.name or "the model"
-            saved.join(member)
-            if member.unit.is_only_an_input:  # It gets the key that it has in steps that tape nothing.
-                member.unit.is_only_an_input = False
-                runtime.roster.rename(member.unit, saved.key)
-            runtime.use(saved.key, member.unit, nbytes)
+        saved, scope = Saved(tensor), runtime.scopes.top
+        self.saved_any = True
+        if not runtime.active or scope is None:
             return saved
+        member = runtime.roster.find(storage)
+        nbytes = member.nbytes if member else storage.nbytes()
+        # Counted even if it is too small, so that keys do not depend on the size of the batch.
+        saved.key = runtime.pacer.key_for(("save", scope.site), nbytes)
+        member = member or self._add(tensor, storage, saved.key, scope.name or "the model")
+        if member is None:
+            return saved
+        saved.site = scope.name or "the model"
+        saved.join(member)
+        if member.unit.is_only_an_input:  # It gets the key that it has in steps that tape nothing.
+            member.unit.is_only_an_input = False
+            runtime.roster.rename(member.unit, saved.key)
+        runtime.use(saved.key, member.unit, nbytes)
+        return saved
 
     def unpack(self, saved: Saved) -> Tensor:
         runtime, member, tensor = self._runtime, saved.member, saved.tensor
@@ -101,6 +153,8 @@ class Activations:
         self.loaded_any = True
         if saved.inner:
             return self._unpack_wrapper(saved)
+        if member is None and saved.site and runtime.active and not runtime.options.recompute:
+            return self._unpack_kept(saved)
         if member is None or not runtime.active:
             if runtime.in_slice:
                 with runtime.shield:  # A turn all the same, or it would run ahead of a slice with more rows.
@@ -118,6 +172,17 @@ class Activations:
                 saved.recompute()
                 runtime.bring(member.unit)
             return tensor.detach()  # An alias, which keeps the storage in place while it is used.
+
+    def _unpack_kept(self, saved: Saved) -> Tensor:
+        runtime = self._runtime
+        skimmer, counts = runtime.pacer.skimmer, runtime.pacer.counts
+        runtime.backward_site, event = saved.site, ("load", saved.key)
+        if skimmer and skimmer.skim((event, count := counts.get(event, 0) + 1), 0):
+            counts[event] = count
+        else:
+            with runtime.shield:
+                runtime.use(runtime.pacer.key_for(event), None)
+        return saved.tensor  # Autograd makes an alias of it, which keeps it in place should it be adopted.
 
     def _pack_wrapper(self, tensor: Tensor) -> Saved:
         """If it wraps model state, its inner tensors become known aliases."""
@@ -158,8 +223,8 @@ class Activations:
             or member_for(storage)
         ):
             return None
-        unit = self._pack if nbytes < SMALL_BYTES else None
-        if unit is None or not 0 < unit.nbytes < PACK_BYTES or unit.state is not State.RESIDENT:
+        unit = self._open_pack(key) if nbytes < SMALL_BYTES else None
+        if unit is None:
             unit = runtime.roster.new_unit(key, Kind.ACTIVATION)
             if nbytes < SMALL_BYTES:
                 self._pack = unit
@@ -171,6 +236,17 @@ class Activations:
         ):
             self._note_cast(member, base, leaf)
         return member
+
+    def _open_pack(self, key: Hashable) -> Unit | None:
+        """The one that the plan has it in, or else the last, if that has room."""
+        runtime, follower = self._runtime, self._runtime.pacer.follower
+        planned = follower.script.activation_at.get(key) if follower and not runtime.pacer.recorder else None
+        if planned == key:
+            return None
+        for unit in (runtime.roster.by_key.get(planned), self._pack):
+            if unit and 0 < unit.nbytes < PACK_BYTES and unit.state is State.RESIDENT:
+                return unit
+        return None
 
     def _note_cast(self, member: Member, cast: Tensor, leaf: Tensor) -> None:
         """Autocast's cache keeps this copy of a weight, and clearing the cache would change bits."""

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -18,10 +19,7 @@ CONVERTING = (torch.nn.Module, "_apply")
 CLIPPING = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 """The function that `clip_grad_norm_` ends in, however it was imported."""
 SHALLOW_COPY_CHECK = torch._has_compatible_shallow_copy_type
-
-
-def version(tensor: Tensor) -> int:
-    return tensor._version
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def keeping_versions(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:

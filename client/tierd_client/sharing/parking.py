@@ -22,6 +22,7 @@ def park(runtime: Runtime) -> None:
     residency, units = runtime.residency, runtime.roster.units
     runtime.pacer.leave_plan()
     runtime.deferrals.finish()
+    runtime.budget.adopt_kept()
     residency.collect()
     with _bound_for_drives(list(units)) as leaving:
         _evict(runtime, leaving)

@@ -1,4 +1,10 @@
-"""Following a script through one step. The script is advice: real memory has the last word."""
+"""Following a script through one step. The script is advice: real memory has the last word.
+
+Note [Skimming]
+Most ops of a planned step move nothing. Those are only counted, for as long as the memory that was free at
+the last look covers what they are known to take. An activation that the plan keeps is not even managed, until
+the room runs out after all.
+"""
 
 import contextlib
 import heapq
@@ -16,6 +22,8 @@ from tierd_client.units import State, Unit
 
 _RETURN_OPS = 4
 """A unit that was evicted off the plan is prefetched this many ops before its use."""
+_SKIMMED_OPS, _RETRY_OPS = 128, 4
+"""The most between two looks at real memory; and the same while a move is overdue."""
 
 
 class Follower:
@@ -32,6 +40,7 @@ class Follower:
         self._to_evict: dict[Hashable, int] = {}
         self._to_fetch: list[Order] = []
         self._to_fetch_later = defaultdict[int, list[Order]](list)
+        self._skim_until = self._slack_bytes = 0
 
     @property
     def growth_bytes(self) -> int:
@@ -46,6 +55,25 @@ class Follower:
         self.seen += 1
         self._advance(position)
         return in_order and size <= self.script.sizes[position]
+
+    def skim(self, key: Hashable, size: int) -> bool:
+        """Like `reach`, if there is nothing else to do at that op. See Note [Skimming]."""
+        script = self.script
+        position = script.position_of.get(key, -1)
+        if not self.position < position < self._skim_until or size > script.sizes[position]:
+            return False
+        self._slack_bytes -= script.growth_bytes[position]
+        if self._slack_bytes < 0:
+            return False
+        self.position = position
+        self.seen += 1
+        return True
+
+    def allow_skimming(self, free_bytes: int) -> None:
+        position, is_overdue = max(0, self.position), self._to_evict or self._to_fetch or self._to_fetch_later
+        most = _RETRY_OPS if is_overdue else _SKIMMED_OPS
+        self._skim_until = min(self.script.next_busy[position], position + most)
+        self._slack_bytes = free_bytes - self.growth_bytes
 
     def reach_stray(self, units: Sequence[Unit]) -> None:
         if units and self.position >= 0:
@@ -78,7 +106,10 @@ class Follower:
             unit = self._roster.by_key.get(key)
             if unit is not None and unit.automatic and next_use > self.position:
                 unit.tier, unit.host_slot = script.tiers.get(key), script.host_slots.get(key)
-                unit.landing_slot = script.landing_slots.get(key)
+                unit.landing_slot, unit.returns_for_good = (
+                    script.landing_slots.get(key),
+                    key in script.leaving_once,
+                )
                 with contextlib.suppress(DriveError):
                     self._residency.evict(unit)
                     if unit.holds or unit.away_bytes + sum(m.nbytes for m in unit.moving) < unit.nbytes:
@@ -114,6 +145,7 @@ class Follower:
         return -self._next_use(unit)
 
     def forced_out(self, unit: Unit) -> None:
+        self._skim_until = 0
         if (next_use := self._next_use(unit)) < self.script.count:
             at = max(self.position + 1, next_use - _RETURN_OPS)
             self._to_fetch_later[at].append(Order(next_use, unit.key))

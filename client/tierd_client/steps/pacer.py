@@ -42,6 +42,10 @@ class Pacer:
         self.watched = True
         self.recorder: Recorder | None = None
         self.follower: Follower | None = None
+        self.skimmer: Follower | None = None
+        """The follower, while ops may be skimmed. See Note [Skimming]."""
+        self.counts: dict[Hashable, int] = {}
+        """Of the events in this step."""
         self.plan: Plan | None = None
         self.steps = Stopwatch()
         self.on_watched: Callable[[], None] = lambda: None
@@ -52,7 +56,6 @@ class Pacer:
         self._device, self._roster, self._residency, self._budget = self._parts
         self._mover = mover
         self._clock: Clock | None = None
-        self._counts: dict[Hashable, int] = {}
         self._ops = self._size = self._forced_at_start = self._flushes_at_start = 0
         self._started = device.record()
         self._off_plan = False
@@ -66,7 +69,7 @@ class Pacer:
         if not self.is_open:
             self._begin(size)
         self._ops += 1
-        count = self._counts[event] = self._counts.get(event, 0) + 1
+        count = self.counts[event] = self.counts.get(event, 0) + 1
         return event, count
 
     def use(self, key: Hashable | None, units: Sequence[Unit], size: int, who: str | None) -> None:
@@ -74,6 +77,7 @@ class Pacer:
 
         If they do not fit, the error names `who`; without `who`, the limit gives way.
         """
+        self.skimmer = None
         if not self._budget.is_granted:
             self.before_fetching()
         follower, recorder, clock = self.follower, self.recorder, self._clock
@@ -98,6 +102,9 @@ class Pacer:
         self.bring(units, growth, who)
         if recorder:
             recorder.open_op(key, size, units)
+        elif follower and self.is_vouched_for and not self.watched and self._device.has_one_stream:
+            follower.allow_skimming(self._budget.free_bytes() - self._residency.spares.nbytes)
+            self.skimmer = follower
 
     def bring(self, units: Sequence[Unit], growth: int, who: str | None) -> None:
         """The same outside the order of uses, leaving room for `growth` more bytes."""
@@ -177,7 +184,7 @@ class Pacer:
 
     def leave_plan(self) -> None:
         """The rest of the step, if one is open, is not as planned."""
-        self._off_plan = self.is_open
+        self._off_plan, self.skimmer = self.is_open, None
 
     def wrote(self, unit: Unit) -> None:
         self._roster.touch(unit)
@@ -199,7 +206,8 @@ class Pacer:
         residency.spares.wanted = False
         residency.spares.shed(0)
         self._watch(not self.repertoire.routine.is_settled)
-        self.recorder = self.follower = self._clock = self._roster.on_removed = budget.on_forced = None
+        self.recorder = self.follower = self.skimmer = self._clock = None
+        self._roster.on_removed = budget.on_forced = None
         budget.rank = rank_without_plan
         self.is_open = self._is_first = self._off_plan = False
         self.steps.add(self._started, ended)
@@ -239,7 +247,7 @@ class Pacer:
         self._residency.collect()
         for member in [m for unit in self._roster.units for m in unit.members if m.is_orphan()]:
             self._residency.forget(member)
-        self._counts.clear()
+        self.counts.clear()
         self.is_open, self._off_plan, self._started = True, False, self._device.record()
         self._flushes_at_start = self._device.flushes()
         self._ops, self._size, self._forced_at_start = 0, size, self._budget.forced_bytes
@@ -266,7 +274,7 @@ class Pacer:
         self._budget.rank, self._budget.on_forced = self.follower.rank, self.follower.forced_out
 
     def _watch(self, watched: bool) -> None:
-        self.watched = watched
+        self.watched, self.skimmer = watched, None
         plan = self.plan
         ample = plan is not None and not plan.moves and 2 * plan.peak_bytes < self._budget.limit_bytes
         self._device.set_frugal(not ample or 2 * self._budget.used_bytes() > self._budget.limit_bytes)

@@ -1,13 +1,15 @@
 """A plan joined to the recording that it was made for, in the form that a step looks things up in."""
 
 import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tierd.plan import recompute, slots
 from tierd.plan.live import Solution
+from tierd.plan.trace import TraceTensor
 from tierd_client.steps.recording import Recording
+from tierd_client.units import Kind
 
 NEVER = 1 << 60
 
@@ -33,6 +35,17 @@ class Script:
         self.uses = {keys[tensor.id]: tensor.uses for tensor in tensors}
         self._persistent = {keys[tensor.id] for tensor in tensors if tensor.persistent}
 
+        users = defaultdict[int, list[TraceTensor]](list)
+        for tensor in tensors:
+            for op in tensor.uses:
+                users[op].append(tensor)
+        self.activation_at = {
+            ops[op].key: keys[found[0].id]
+            for op, found in users.items()
+            if len(found) == 1 and found[0].kind == Kind.ACTIVATION
+        }
+        """By the key of an op that uses one activation, the key of its unit."""
+
         self.next_sure, self.growth_bytes = [count] * count, [0] * count
         """For each op, the next that every step sees, and how far memory grows before then."""
         sure, peak = count, 0
@@ -48,6 +61,8 @@ class Script:
         self.gone_before = defaultdict[int, list[Hashable]](list)
         self.tiers = {keys[move.tensor]: move.tier for move in plan.moves}
         """Of the units that move."""
+        moves = Counter(move.tensor for move in plan.moves)
+        self.leaving_once = {keys[t.id] for t in tensors if t.kind == Kind.ACTIVATION and moves[t.id] == 1}
         sizes = {tensor.id: tensor.bytes for tensor in tensors}
         traffic = [(m.tier, sizes[m.tensor] * (m.writes + (m.fetch_at is not None))) for m in plan.moves]
         self.moved_bytes = sum(nbytes for _, nbytes in traffic)
@@ -67,6 +82,15 @@ class Script:
         for key, uses in self.uses.items():
             if uses and key in self._persistent and key not in starts_away:
                 self.fetch_at[0].append(Order(uses[0], key))  # In case another plan ran before.
+
+        self.staying = {op for op, unit in self.activation_at.items() if unit not in self.tiers}
+        """The keys of the ops whose activation never leaves."""
+        self.next_busy, busy = [count] * count, count
+        """For each op, the next at which something is due to move."""
+        for index in reversed(range(count)):
+            self.next_busy[index] = busy
+            if index in self.fetch_at or index - 1 in self.evict_after:
+                busy = index
 
     def next_use(self, unit_key: Hashable, position: int) -> int:
         uses = self.uses.get(unit_key, ())

@@ -84,6 +84,10 @@ class CudaDevice:
 
     # Streams
 
+    @property
+    def has_one_stream(self) -> bool:
+        return not self._compute.are_several
+
     def new_streams(self) -> Streams:
         return CopyStreams(self.torch_device)
 
