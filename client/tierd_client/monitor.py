@@ -22,11 +22,14 @@ class Monitor:
         self._thread.join()
 
     def _run(self) -> None:
-        runtime, seconds = self._runtime, _IDLE_SECONDS
+        runtime, seconds, file_bytes = self._runtime, _IDLE_SECONDS, 0
         while not self._stop.wait(seconds):
             if runtime.device.used_bytes() > runtime.budget.ceiling_bytes - _NEAR_BYTES:
                 pages.trim_files()
-            seconds = _STREAMING_SECONDS if pages.has_windows() else _IDLE_SECONDS
+            # Each look takes a core from the kernels, and a planned pass reads through no window.
+            before, file_bytes = file_bytes, pages.resident_bytes()[1]
+            is_calm = runtime.pacer.is_vouched_for and runtime.is_in_pass() and file_bytes == before
+            seconds = _STREAMING_SECONDS if pages.has_windows() and not is_calm else _IDLE_SECONDS
             if recorder := runtime.pacer.recorder:
                 seconds = _RECORDING_SECONDS
                 if runtime.shield.lock.acquire(blocking=False):  # Else the books are being changed.

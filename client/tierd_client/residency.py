@@ -10,7 +10,7 @@ I/O threads and copy streams only finish passages: every transition happens here
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tierd.drive.transfer import Action
 from tierd.errors import DriveError
@@ -78,6 +78,20 @@ class Residency:
             self.turn_back(member.unit)
         self._roster.remove(member)
         self._settle(member.unit)
+
+    @contextlib.contextmanager
+    def recycling(self, members: Sequence[Member]) -> Iterator[None]:
+        """The memory of those whose tensors die inside becomes spares."""
+        alive = [member.ref() for member in members] if self.spares.wanted and self._device.is_host else []
+        yield
+        for member in members if alive else ():
+            is_dead = (
+                not private.tensor_count(storage_of(member)) and private.python_references(member.ref) == 1
+            )
+            if is_dead and member.unit.state is State.RESIDENT and member.has_landed:
+                self.forget(member)
+                private.swap_memory(storage_of(member), spare := self._device.allocate(0))
+                self.spares.give(spare, reusable=True)
 
     def split(self, unit: Unit, members: Sequence[Member], key: Hashable) -> Unit:
         """Give some of a unit's members a unit of their own."""

@@ -48,6 +48,8 @@ class Runtime:
         self.loop_thread = threading.current_thread()
         self.active = True
         """False once the job is closed, and in a forked child."""
+        self.is_in_pass: Callable[[], bool] = lambda: False
+        """Whether a pass that trains has begun in the open step. Safe on any thread."""
         self.backward_site = "the model"
         """The module whose backward pass ran last."""
 

@@ -39,6 +39,7 @@ class _Update:
     gradient: Tensor
     entries: stepping.State
     members: list[Member]
+    """The parameter's, the gradient's, and then those of its state."""
 
 
 class _Entries(UserDict[Any, Any]):
@@ -172,9 +173,13 @@ class Backlog:
             self._run([parameter for parameter in alive if parameter in self._updates], in_step=in_pass)
 
     def _run(self, parameters: Sequence[Tensor], *, in_step: bool) -> None:
-        runtime, pipeline = self._runtime, self._pipeline
-        if pipeline is None or not parameters:
+        if self._pipeline is None or not parameters:
             return
+        with self._runtime.residency.recycling([self._updates[p].members[1] for p in parameters]):
+            self._update(self._pipeline, parameters, in_step=in_step)
+
+    def _update(self, pipeline: Pipeline, parameters: Sequence[Tensor], *, in_step: bool) -> None:
+        runtime = self._runtime
         updates: list[_Update] = [self._updates.pop(parameter) for parameter in parameters]
         gradients, state = [parameter.grad for parameter in parameters], pipeline.stepper.optimizer.state
         work: dict[int, tuple[Group, list[Tensor]]] = {}

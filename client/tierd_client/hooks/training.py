@@ -49,6 +49,7 @@ class Training:
 
         private.never_compile(self._on_any_step, self._activations.pack, self._activations.unpack)
         self.modules.before_pass = self._before_pass
+        runtime.is_in_pass = lambda: self._activations.saved_any and bool(self._optimizers)
         options = runtime.options
         runtime.pacer.repertoire.describe(
             (__version__, torch.__version__, runtime.device.name, options.name, sorted(options.offload)),
