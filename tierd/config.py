@@ -11,6 +11,7 @@ from tierd.sizes import Limit, parse_size
 
 DEFAULT_PORT = 7531
 DEFAULT_MAX_JOBS = 512
+DEFAULT_HOST_SHARE = 0.75
 MACHINE_SOCKET = Path("/run/tierd/tierd.sock")
 
 
@@ -38,31 +39,33 @@ class DriveSetting:
 class UserCaps:
     """For all of any one user's jobs together. Percentages are of the tier's capacity."""
 
-    device_memory: Limit = field(default=Limit())
-    host_memory: Limit = field(default=Limit())
-    drive_space: Limit = field(default=Limit())
-    daily_write_bytes: int | None = None
+    device_memory: Limit
+    host_memory: Limit
+    drive_space: Limit
+    daily_write_bytes: int | None
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The defaults are in `configure.KEYS`."""
+
     socket: Path
     drives: tuple[DriveSetting, ...]
-    host_memory: Limit = field(default=Limit(fraction=0.75))
-    device_memory: Limit = field(default=Limit())
-    reserve: Limit | None = None
+    host_memory: Limit
+    device_memory: Limit
+    reserve: Limit | None
     """Of free space on each drive."""
-    daily_write_bytes: int | None = None
+    daily_write_bytes: int | None
     """For each drive."""
-    user_caps: UserCaps = UserCaps()
-    max_jobs: int = DEFAULT_MAX_JOBS
-    group_id: int | None = None
-    bind: str = "127.0.0.1"
-    port: int = DEFAULT_PORT
-    allowed_hosts: tuple[str, ...] = ()
-    token: str | None = field(default=None, repr=False)
-    log_level: str = "info"
-    log_format: str = "text"
+    user_caps: UserCaps
+    max_jobs: int
+    group_id: int | None
+    bind: str
+    port: int
+    allowed_hosts: tuple[str, ...]
+    token: str | None = field(repr=False)
+    log_level: str
+    log_format: str
     transient: bool = False
     """Started by a job: takes a free port if need be, and exits after its last job."""
 

@@ -33,7 +33,7 @@ KEYS = {
     "drives": Key(
         "DIR[:SIZE]", "A folder for tensors; repeat for more. Default: a local disk.", is_list=True
     ),
-    "host_memory": Key("SIZE", "The host tier's capacity.", "75%"),
+    "host_memory": Key("SIZE", "The host tier's capacity.", f"{config.DEFAULT_HOST_SHARE:.0%}"),
     "device_memory": Key("SIZE", "The pool's share of each GPU, and of RAM.", "100%"),
     "reserve": Key("SIZE", "Free space to leave on each drive."),
     "endurance": Key("[DIR:]SIZE", "The rated writes of one drive, or of each: 600TB.", is_list=True),
@@ -74,6 +74,9 @@ class Given:
     def path(self) -> Path:
         return (self.folder / os.path.expanduser(self.text())).absolute()
 
+    def drive(self) -> DriveSetting:
+        return DriveSetting.parse(self.path())
+
     def items(self) -> list["Given"]:
         values = self.value if isinstance(self.value, list) else [self.value]
         return [replace(self, value=value) for value in values]
@@ -96,7 +99,7 @@ class Given:
 
     def choice(self, choices: tuple[str, ...]) -> str:
         if self.text().lower() not in choices:
-            raise unknown(f"{self.origin}", self.value, choices)
+            raise unknown(self.origin, self.value, choices)
         return self.text().lower()
 
 
@@ -153,7 +156,7 @@ def settings_of(given: Mapping[str, Given]) -> Settings:
         socket = given["socket"].path()
     else:
         socket = config.user_socket() if group_id is None else config.MACHINE_SOCKET
-    drives = list(map(_drive, items("drives"))) if "drives" in given else [DriveSetting(pick_drive())]
+    drives = list(map(Given.drive, items("drives"))) if "drives" in given else [DriveSetting(pick_drive())]
     if len({setting.path for setting in drives}) < len(drives):
         raise SettingError(f"{given['drives'].origin}: the same folder is given twice.")
     device, host, space = (
@@ -198,10 +201,6 @@ def shown(given: Mapping[str, Given], settings: Settings) -> dict[str, Any]:
         "allow_host": list(settings.allowed_hosts),
         "token_file": str(given["token_file"].path()) if "token_file" in given else None,
     }
-
-
-def _drive(given: Given) -> DriveSetting:
-    return DriveSetting.parse(given.path())
 
 
 def _rated(drives: list[DriveSetting], ratings: list[Given]) -> tuple[DriveSetting, ...]:
