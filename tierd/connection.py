@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tierd import config, protocol
 from tierd.errors import DaemonError
+from tierd.status import Status
 
 ANSWER_SECONDS = 10.0
 R = TypeVar("R")
@@ -53,6 +54,9 @@ class Connection:
         if not isinstance(reply, reply_type):
             raise DaemonError(f"The daemon at {self.path} answered {request.type} with {reply.type}.")
         return reply, descriptors[0] if descriptors else None
+
+    def status(self) -> Status:
+        return self.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
 
     def _receive(self, nbytes: int, descriptors: "array.array[int]") -> bytes:
         data = bytearray()

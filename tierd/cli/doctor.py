@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tierd import checkup, configure, protocol
+from tierd import checkup, configure
 from tierd.checkup import Finding, Level
 from tierd.cli.settings import with_settings
 from tierd.config import DriveSetting
@@ -26,7 +26,7 @@ def doctor(
     """Check the drives, memory locking, the GPUs and GPUDirect Storage. It exits with 1 on an error."""
     findings, drives = _daemon(given)
     if "drives" in given:
-        drives = [DriveSetting.parse(item.path()) for item in given["drives"].items()]
+        drives = [item.drive() for item in given["drives"].items()]
     elif drives is None:
         try:
             drives = [DriveSetting(pick_drive())]
@@ -51,7 +51,7 @@ def _daemon(given: dict[str, configure.Given]) -> tuple[list[Finding], list[Driv
         if (connection := find_daemon(given["socket"].path() if "socket" in given else None)) is None:
             return [Finding("daemon", "", Level.NOTE, "None is running.", remedy)], None
         with contextlib.closing(connection):
-            status = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
+            status = connection.status()
     except DaemonError as error:
         return [Finding("daemon", "", Level.WARNING, str(error), remedy)], None
     findings = [Finding("daemon", str(connection.path), Level.OK, f"tierd {status.version} at {status.url}")]

@@ -4,20 +4,20 @@ import json
 import re
 from dataclasses import asdict
 from decimal import Decimal
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tierd.cli.plan_links import HostOption, JsonOption, NvmeOption, describe, parse_links, parse_speed
 from tierd.cli.plan_machine import machine_links
+from tierd.cli.running import SocketOption
 from tierd.errors import SettingError, unknown
 from tierd.plan.explain import why_over
 from tierd.plan.periods import Periods
 from tierd.plan.swap import plan_swaps
 from tierd.plan.timeline import Timeline
 from tierd.plan.transformer import Transformer
-from tierd.sizes import format_size, parse_limit
+from tierd.sizes import DAY_SECONDS, format_size, parse_limit
 from tierd.text import columns
 
 _VALUE_BYTES = {"bf16": 2, "bfloat16": 2, "fp16": 2, "float16": 2, "fp32": 4, "float32": 4}
@@ -28,7 +28,6 @@ _CPU_TFLOPS, _CPU_BYTES_PER_SECOND = 0.5, 20e9
 _COUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\d{1,2})?)\s*([kmbgt]?)", re.ASCII)
 _GROUPED = re.compile(r"\d{1,3}([,_]\d{3})+", re.ASCII)
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-_DAY_SECONDS = 86_400
 
 
 def estimate(
@@ -49,7 +48,7 @@ def estimate(
         bool, typer.Option("--cpu", help="The job computes on a CPU, so it has no host tier.")
     ] = False,
     recompute: Annotated[bool, typer.Option("--recompute", help="Let the plan recompute layers.")] = False,
-    socket: Annotated[Path | None, typer.Option(help="The daemon's socket; also TIERD_SOCKET.")] = None,
+    socket: SocketOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Predict whether a transformer trains within a limit, how fast, and how much it writes.
@@ -77,7 +76,7 @@ def estimate(
     plan = plan_swaps(trace, memory_bytes, links)
     fits = plan.peak_bytes <= memory_bytes
     reason = None if fits else why_over(trace, plan, memory_bytes, links)
-    daily_bytes = round(plan.written_bytes * _DAY_SECONDS / plan.step_seconds)
+    daily_bytes = round(plan.written_bytes * DAY_SECONDS / plan.step_seconds)
     bottleneck = Timeline.of(trace, plan, links).bottleneck()
     inputs = [
         ("layers", f"{model.layers} of width {model.width:,}", _source(layers)),

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from tierd import machine, protocol
+from tierd import config, machine
 from tierd.connection import find_daemon
 from tierd.drive import disks, probe
 from tierd.errors import DriveError
@@ -12,8 +12,8 @@ from tierd.plan.trace import Link
 from tierd.status import Status
 
 _PCIE_BYTES_PER_SECOND = 12e9
-_HOST_SHARE, _DRIVE_SHARE = 0.75, 0.9
-"""As a daemon takes them by default."""
+_DRIVE_SHARE = 0.9
+"""Of the free space: about what a daemon's default reserve leaves."""
 _ASSUMED_SPEED = "this machine's size, assumed speed"
 
 
@@ -21,10 +21,10 @@ def machine_links(socket: Path | None, wants_host: bool) -> list[tuple[Link, str
     """Each link, with where its figures come from."""
     connection = find_daemon(socket)
     if connection is None:
-        host_bytes = int(_HOST_SHARE * machine.memory().total_bytes)
+        host_bytes = int(config.DEFAULT_HOST_SHARE * machine.memory().total_bytes)
         return [(_assumed_host(host_bytes), _ASSUMED_SPEED)] * wants_host + _default_drive()
     with contextlib.closing(connection):
-        status = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
+        status = connection.status()
     drives = [
         Link(
             f"nvme:{number}",

@@ -1,16 +1,15 @@
 """`tierd status`."""
 
-import contextlib
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from tierd import protocol
-from tierd.cli.running import SocketOption, running_daemon
+from tierd.cli.running import SocketOption, current_status
 from tierd.sizes import format_size
-from tierd.status import DriveStatus, Status
+from tierd.status import DeviceStatus, DriveStatus, JobStatus, Status, Tiers
 from tierd.text import columns, printable
 
 
@@ -19,13 +18,8 @@ def status(
     socket: SocketOption = None,
 ) -> None:
     """Show the tiers, the drives and the jobs."""
-    with contextlib.closing(running_daemon(socket)) as connection:
-        found = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
+    found = current_status(socket)
     print(json.dumps(dataclasses.asdict(found), indent=2) if as_json else _describe(found))
-
-
-def speed(bytes_per_second: float | None) -> str:
-    return f"{format_size(bytes_per_second)}/s" if bytes_per_second else "not measured"
 
 
 def life(drive: DriveStatus) -> str:
@@ -35,70 +29,82 @@ def life(drive: DriveStatus) -> str:
     return f"{drive.life_left_fraction:.1%}{days}"
 
 
+def waits(jobs: Sequence[JobStatus]) -> list[str]:
+    return [f"{job.id} waits for {job.waiting_for}." for job in jobs if job.waiting_for]
+
+
 def _describe(found: Status) -> str:
-    tiers = [("tier", "used", "capacity")] + [
-        (name, format_size(tier.used_bytes), format_size(tier.capacity_bytes))
-        for name, tier in vars(found.tiers).items()
+    gpus = [device for device in found.devices if device.id != "cpu"]
+    parts = [
+        f"tierd {found.version} at {found.url}",
+        _tiers(found.tiers),
+        _gpus(gpus) if gpus else "",
+        _drives(found.drives) if found.drives else "No drives.",
+        _jobs(found.jobs) if found.jobs else "No jobs.",
+        _notes(found),
     ]
-    gpus = [("gpu", "name", "used", "by others", "capacity", "to host", "from host")] + [
+    return "\n\n".join(filter(None, parts))
+
+
+def _tiers(tiers: Tiers) -> str:
+    rows = [
+        (name, format_size(tier.used_bytes), format_size(tier.capacity_bytes))
+        for name, tier in vars(tiers).items()
+    ]
+    return columns([("tier", "used", "capacity"), *rows])
+
+
+def _gpus(gpus: Sequence[DeviceStatus]) -> str:
+    rows = [
         (
             gpu.id,
             gpu.name,
             *map(format_size, (gpu.used_bytes, gpu.unmanaged_bytes, gpu.capacity_bytes)),
-            *map(speed, (gpu.to_host_bytes_per_second, gpu.from_host_bytes_per_second)),
+            *map(_speed, (gpu.to_host_bytes_per_second, gpu.from_host_bytes_per_second)),
         )
-        for gpu in found.devices
-        if gpu.id != "cpu"
+        for gpu in gpus
     ]
-    drives = [("drive", "used", "capacity", "written", "a day", "life left", "reads", "writes", "path")] + [
+    return columns([("gpu", "name", "used", "by others", "capacity", "to host", "from host"), *rows])
+
+
+def _drives(drives: Sequence[DriveStatus]) -> str:
+    heads = ("drive", "used", "capacity", "written", "a day", "life left", "reads", "writes", "path")
+    rows = [
         (
             drive.path,
             *map(format_size, (drive.used_bytes, drive.capacity_bytes)),
             *map(format_size, (drive.written_bytes, drive.written_bytes_per_day)),
             life(drive),
-            *map(speed, (drive.read_bytes_per_second, drive.write_bytes_per_second)),
+            *map(_speed, (drive.read_bytes_per_second, drive.write_bytes_per_second)),
             f"{drive.io_path}: {drive.io_path_reason}" if drive.io_path_reason else drive.io_path,
         )
-        for drive in found.drives
+        for drive in drives
     ]
-    heads = (
-        "job",
-        "name",
-        "user",
-        "pid",
-        "state",
-        "steps",
-        "limit",
-        "peak",
-        "host",
-        "nvme",
-        "written",
-        "stall",
-    )
-    jobs = [heads] + [
+    return columns([heads, *rows])
+
+
+def _jobs(jobs: Sequence[JobStatus]) -> str:
+    sizes = ("limit", "peak", "host", "nvme", "written")
+    rows = [
         (
             *map(str, (job.id, job.name, job.user, job.pid, job.state, job.steps)),
-            *map(
-                format_size,
-                (job.memory_limit_bytes, job.peak_bytes, job.host_bytes, job.nvme_bytes, job.written_bytes),
-            ),
+            *map(format_size, (job.memory_limit_bytes, job.peak_bytes)),
+            *map(format_size, (job.host_bytes, job.nvme_bytes, job.written_bytes)),
             f"{job.stall_seconds:.1f} s",
         )
-        for job in found.jobs
+        for job in jobs
     ]
-    notes = [f"{drive.path} is out of use: {drive.failure}." for drive in found.drives if drive.failure]
-    notes += [
+    return columns([("job", "name", "user", "pid", "state", "steps", *sizes, "stall"), *rows])
+
+
+def _notes(found: Status) -> str:
+    failures = [f"{drive.path} is out of use: {drive.failure}." for drive in found.drives if drive.failure]
+    groups = [
         f"Group {group.id} ({group.name}, {group.world_size} ranks) has here: {', '.join(group.jobs)}."
         for group in found.groups
     ]
-    notes += [f"{job.id} waits for {job.waiting_for}." for job in found.jobs if job.waiting_for]
-    return "\n\n".join(
-        [
-            f"tierd {found.version} at {found.url}",
-            columns(tiers),
-            *([columns(gpus)] if len(gpus) > 1 else ()),
-            columns(drives) if found.drives else "No drives.",
-            columns(jobs) if found.jobs else "No jobs.",
-            *(["\n".join(map(printable, notes))] if notes else ()),
-        ]
-    )
+    return "\n".join(map(printable, [*failures, *groups, *waits(found.jobs)]))
+
+
+def _speed(bytes_per_second: float | None) -> str:
+    return f"{format_size(bytes_per_second)}/s" if bytes_per_second else "not measured"

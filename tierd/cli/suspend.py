@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tierd import protocol
-from tierd.cli.running import JobArgument, SocketOption, running_daemon
+from tierd.cli.running import JobArgument, SocketOption, running_daemon, sendable
 from tierd.sizes import format_size
 from tierd.status import JobState, JobStatus
 from tierd.text import printable
@@ -38,10 +38,10 @@ def _control(
 ) -> list[JobStatus]:
     """The job, or all ranks of its group, once they have left the `passing` state or the time is up."""
     with contextlib.closing(running_daemon(socket)) as connection:
-        request = protocol.SuspendRequest(name.encode(errors="replace").decode(), is_suspended)
+        request = protocol.SuspendRequest(sendable(name), is_suspended)
         named, deadline = connection.ask(request, protocol.Controlled)[0].job, time.monotonic() + seconds
         while True:
-            jobs = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status.jobs
+            jobs = connection.status().jobs
             found = [j for j in jobs if (j.user, j.group or j.id) == (named.user, named.group or named.id)]
             if all(job.state != passing for job in found) or time.monotonic() > deadline:
                 return found

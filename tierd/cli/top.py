@@ -19,9 +19,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tierd import protocol
-from tierd.cli.running import SocketOption, running_daemon
-from tierd.cli.status import life
+from tierd.cli.running import SocketOption, current_status
+from tierd.cli.status import life, waits
 from tierd.errors import DaemonError
 from tierd.sizes import format_size
 from tierd.status import JobStatus, Status
@@ -58,8 +57,7 @@ def top(
 
 
 def _sample(socket: Path | None) -> Sample:
-    with contextlib.closing(running_daemon(socket)) as connection:
-        return time.monotonic(), connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
+    return time.monotonic(), current_status(socket)
 
 
 @contextlib.contextmanager
@@ -129,9 +127,5 @@ def _view(samples: Sequence[Sample]) -> RenderableType:
         _table(("job", "state", "memory", "limit", "step", "stall", "out/s", "in/s"), jobs, 1)
         if jobs
         else "No jobs.",
-        *(
-            Text(printable(f"{job.id} waits for {job.waiting_for}."))
-            for job in status.jobs
-            if job.waiting_for
-        ),
+        *(Text(printable(note)) for note in waits(status.jobs)),
     )

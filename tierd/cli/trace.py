@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tierd import protocol
-from tierd.cli.running import JobArgument, SocketOption, running_daemon
+from tierd.cli.running import JobArgument, SocketOption, running_daemon, sendable
 from tierd.errors import SettingError
 from tierd.plan.tracefile import dump_trace
 from tierd.text import printable
@@ -23,7 +23,7 @@ def trace(
 ) -> None:
     """Save the trace of a running job's step, for `tierd plan swap`."""
     with contextlib.closing(running_daemon(socket)) as connection:
-        request = protocol.TraceRequest(job.encode(errors="replace").decode())
+        request = protocol.TraceRequest(sendable(job))
         data = dump_trace(connection.ask(request, protocol.Traced)[0].trace)
     try:
         sys.stdout.buffer.write(data) if str(output) == "-" else output.write_bytes(data)
