@@ -9,6 +9,8 @@ from decimal import Decimal
 from tierd.errors import SettingError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MAX_BYTES = 1 << 62
+"""Beyond any memory or drive, and within 64 bits."""
 DAY_SECONDS = 86_400
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*|%)", re.ASCII)

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-Bytes = Annotated[int, Field(ge=0, le=1 << 62)]
+from tierd.sizes import MAX_BYTES
+
+Bytes = Annotated[int, Field(ge=0, le=MAX_BYTES)]
 Amount = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
 Text = Annotated[str, Field(max_length=4096)]
 JobState = Literal["running", "waiting", "suspending", "suspended", "parked", "closed"]

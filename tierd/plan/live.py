@@ -8,6 +8,7 @@ from tierd.plan import demand, recompute, simulate, slots
 from tierd.plan.slots import Slots
 from tierd.plan.swap import plan_swaps
 from tierd.plan.trace import Link, Plan, Trace
+from tierd.sizes import MAX_BYTES
 
 _WORTH_A_CHANGE = 1.02
 """A new plan moves copies between tiers, so it must be this much faster."""
@@ -34,7 +35,7 @@ class Task:
     def check(self) -> None:
         self.trace.check()
         sizes = [self.memory_bytes, *self.host_bytes.values(), *self.landing_bytes.values()]
-        if not all(0 <= n <= 1 << 62 for n in (*sizes, *(link.capacity_bytes or 0 for link in self.links))):
+        if not all(0 <= n <= MAX_BYTES for n in (*sizes, *(link.capacity_bytes or 0 for link in self.links))):
             raise SettingError("A size is negative, or beyond any memory.")
         speeds = [s for link in self.links for s in (link.read_bytes_per_second, link.write_bytes_per_second)]
         if not all(1 <= speed <= 1e18 for speed in speeds) or len(self.links) > _MOST_LINKS:

@@ -12,6 +12,7 @@ from tierd.plan.drafts import Problem
 from tierd.plan.periods import Periods
 from tierd.plan.policies import Policy
 from tierd.plan.trace import Link, Plan, Trace
+from tierd.sizes import MAX_BYTES
 
 THOROUGH = 6.0
 """The effort for a person who can wait a second or so. A job that waits for its plan uses 1."""
@@ -35,7 +36,7 @@ def plan_swaps(
     _check(links)
     if policy not in tuple(Policy):
         raise unknown("policy", policy, Policy)
-    problem = Problem(Periods.of(trace), min(memory_bytes, 1 << 62), links)
+    problem = Problem(Periods.of(trace), min(memory_bytes, MAX_BYTES), links)
     if trace.blocks and policy == Policy.DEFAULT:
         return _with_blocks(trace, problem, effort)
     return _moves_only(trace, problem, Policy(policy), effort)

@@ -32,7 +32,7 @@ class Account:
     granted_bytes: int = 0
     """The device memory that it may be using."""
     limit_bytes: int = 0
-    """What it was last told to keep within. It is less than that while it has yet to shrink."""
+    """What it was last told to keep within. It is below `granted_bytes` until the job has shrunk."""
     obstacle: str | None = None
     host_limit_bytes: int = 0
     bandwidth_share: float = 1.0

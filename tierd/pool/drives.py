@@ -4,8 +4,10 @@ import asyncio
 import logging
 import shutil
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 from tierd.config import DriveSetting
 from tierd.drive import disks, probe
@@ -13,7 +15,9 @@ from tierd.errors import DriveError
 from tierd.pool import wear
 from tierd.pool.records import DriveRecord, RecordFile
 from tierd.pool.wear import Writes
+from tierd.protocol import DriveUse
 from tierd.sizes import GIB, Limit
+from tierd.status import DriveStatus, IoPath
 
 log = logging.getLogger("tierd")
 _RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.1, 16 * GIB
@@ -54,10 +58,6 @@ class Drive:
             await file.save(record)
         return Drive(setting, reserve_bytes, record, file)
 
-    @property
-    def speed(self) -> probe.Speed:
-        return self._record.speed
-
     def spare_bytes(self) -> int:
         """The file system's free space above the reserve. It is negative once others have eaten into that."""
         try:
@@ -65,6 +65,33 @@ class Drive:
         except OSError:
             self.is_suspect = self.failure is None
             return 0
+
+    def status(self, capacity_bytes: int, leased_bytes: int, uses: Sequence[DriveUse]) -> DriveStatus:
+        path, speed = str(self.path), self._record.speed
+        unused = DriveUse(
+            path, 0, 0, "buffered" if speed.buffered_reason else "direct", speed.buffered_reason
+        )
+        slowest = min(uses, key=lambda use: get_args(IoPath).index(use.io_path), default=unused)
+        rate, endurance = wear.bytes_per_day(self.last_day(), time.time()), self.setting.endurance_bytes
+        left_bytes = max(0, (endurance or 0) - self.written_bytes)
+        return DriveStatus(
+            path=path,
+            capacity_bytes=capacity_bytes,
+            used_bytes=sum(use.used_bytes for use in uses),
+            leased_bytes=leased_bytes,
+            written_bytes=self.written_bytes,
+            read_bytes_per_second=speed.read_bytes_per_second,
+            write_bytes_per_second=speed.write_bytes_per_second,
+            io_path=slowest.io_path,
+            io_path_reason=slowest.io_path_reason,
+            reserve_bytes=self.reserve_bytes,
+            failure=self.failure,
+            last_error=self.last_error,
+            written_bytes_per_day=rate,
+            endurance_bytes=endurance,
+            life_left_fraction=left_bytes / endurance if endurance else None,
+            life_left_days=left_bytes / rate if endurance and rate else None,
+        )
 
     # Health
 

@@ -10,7 +10,7 @@ from tierd.pool.accounts import Account
 from tierd.pool.devices import CPU, USABLE_SHARE
 from tierd.pool.division import Division
 from tierd.pool.shares import Claim
-from tierd.sizes import Limit, format_size
+from tierd.sizes import MAX_BYTES, Limit, format_size
 from tierd.status import DeviceStatus
 
 
@@ -38,7 +38,7 @@ class DeviceMemory:
         claims = {process: self._claim(jobs) for process, jobs in wanting.items()}
         for process, jobs in _by_process(self.accounts).items():
             if process not in wanting:  # What it has not released is not to be had.
-                claims[process] = Claim(jobs[0].owner.uid, 1 << 62, 0, (), False, self._stuck_bytes(jobs))
+                claims[process] = Claim(jobs[0].owner.uid, MAX_BYTES, 0, (), False, self._stuck_bytes(jobs))
         self._division.update(claims, device.available_bytes, self._user_bytes)
 
     def grant(self, account: Account) -> None:

@@ -1,22 +1,20 @@
-"""Space in the lower tiers: what each job may lease, and the drives' status."""
+"""Space in the lower tiers: what each job may lease, and what it holds."""
 
 import os
-import time
 from collections.abc import Hashable, Sequence
-from typing import get_args
 
 from tierd import libc, machine
 from tierd.config import Settings
 from tierd.drive import disks
 from tierd.errors import DriveError
-from tierd.pool import wear
 from tierd.pool.accounts import Account
 from tierd.pool.devices import USABLE_SHARE
 from tierd.pool.division import Division
 from tierd.pool.drives import Drive
 from tierd.pool.shares import Claim
 from tierd.protocol import HOST, DriveTerms, DriveUse, Lease, LeaseRequest
-from tierd.status import DriveStatus, IoPath
+from tierd.sizes import MAX_BYTES
+from tierd.status import DriveStatus
 
 
 class Space:
@@ -45,7 +43,7 @@ class Space:
         account.reserved_bytes[place] = min(request.reserved_bytes, max(before, request.nbytes))
         room = self._host_room_bytes(account) if place == HOST else self._drive_room_bytes(account, place)
         account.leases[place] = request.nbytes if request.is_held else min(request.nbytes, max(before, room))
-        return Lease(account.leases[place], min(self._awaitable_bytes(account, place), 1 << 62))
+        return Lease(account.leases[place], min(self._awaitable_bytes(account, place), MAX_BYTES))
 
     def _awaitable_bytes(self, account: Account, place: str) -> int:
         """If all that hold a place wait for more of it, the youngest must fail, for the rest to go on."""
@@ -83,7 +81,7 @@ class Space:
             await drive.save()
 
     def terms(self, account: Account) -> tuple[DriveTerms, ...]:
-        user_bytes = self._settings.user_caps.drive_space.of(sum(self._capacities.values()))
+        user_bytes = self._drive_user_bytes()
         return tuple(
             DriveTerms(path, min(user_bytes, self._capacities[path]), drive.failure, path in self._spent)
             for path, drive in self.drives.items()
@@ -130,13 +128,16 @@ class Space:
     def _drive_room_bytes(self, account: Account, path: str) -> int:
         drive = self.drives[path]
         self._capacities[path] = capacity = self._capacity_bytes(path)
-        user_bytes = self._settings.user_caps.drive_space.of(sum(self._capacities.values()))
+        user_bytes = self._drive_user_bytes()
         bounds = (
             capacity - self._leased_bytes([path], account, path),
             self._file_system_bytes(drive) - self._leased_bytes(self._beside(drive), account, path),
             user_bytes - self._leased_bytes(list(self.drives), account, path, account.owner.uid),
         )
         return 0 if drive.failure else min(bounds)
+
+    def _drive_user_bytes(self) -> int:
+        return self._settings.user_caps.drive_space.of(sum(self._capacities.values()))
 
     def _leased_bytes(self, places: Sequence[str], asker: Account, asked: str, uid: int | None = None) -> int:
         """By all, or by one user, but for the grant that is being asked about."""
@@ -154,30 +155,9 @@ class Space:
     def _capacity_bytes(self, path: str) -> int:
         drive = self.drives[path]
         nbytes, size = self._file_system_bytes(drive), drive.setting.capacity_bytes
-        return min(nbytes, 1 << 62 if size is None else size)
+        return min(nbytes, MAX_BYTES if size is None else size)
 
     def _status(self, path: str, drive: Drive) -> DriveStatus:
         uses = [account.drives[path] for account in self._accounts if path in account.drives]
-        reason = drive.speed.buffered_reason
-        unused = DriveUse(path, 0, 0, "buffered" if reason else "direct", reason)
-        slowest = min(uses, key=lambda use: get_args(IoPath).index(use.io_path), default=unused)
-        rate, endurance = wear.bytes_per_day(drive.last_day(), time.time()), drive.setting.endurance_bytes
-        left_bytes = max(0, (endurance or 0) - drive.written_bytes)
-        return DriveStatus(
-            path=path,
-            capacity_bytes=self._capacities[path],
-            used_bytes=sum(use.used_bytes for use in uses),
-            leased_bytes=sum(account.leases.get(path, 0) for account in self._accounts),
-            written_bytes=drive.written_bytes,
-            read_bytes_per_second=drive.speed.read_bytes_per_second,
-            write_bytes_per_second=drive.speed.write_bytes_per_second,
-            io_path=slowest.io_path,
-            io_path_reason=slowest.io_path_reason,
-            reserve_bytes=drive.reserve_bytes,
-            failure=drive.failure,
-            last_error=drive.last_error,
-            written_bytes_per_day=rate,
-            endurance_bytes=endurance,
-            life_left_fraction=left_bytes / endurance if endurance else None,
-            life_left_days=left_bytes / rate if endurance and rate else None,
-        )
+        leased_bytes = sum(account.leases.get(path, 0) for account in self._accounts)
+        return drive.status(self._capacities[path], leased_bytes, uses)
