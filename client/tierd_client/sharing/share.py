@@ -13,10 +13,11 @@ import time
 from collections.abc import Iterator
 
 from tierd import protocol
-from tierd.sizes import DAY_SECONDS, format_size
+from tierd.sizes import format_size
 from tierd_client import private, process
 from tierd_client.runtime import Runtime
 from tierd_client.sharing import needs, parking
+from tierd_client.sharing.drive_waits import DriveWaits
 from tierd_client.sharing.ranks import LOCKSTEP
 from tierd_client.sharing.waiting import wait_until
 
@@ -32,7 +33,7 @@ class Share:
 
     def __init__(self, runtime: Runtime, floor_bytes: int) -> None:
         self._runtime, self._link, self._budget = runtime, runtime.link, runtime.budget
-        self._appetite = needs.Appetite(runtime)
+        self._appetite, self._drive_waits = needs.Appetite(runtime), DriveWaits(runtime)
         self._is_elastic = runtime.options.memory is None
         self._lock = threading.Lock()
         self._kept_bytes = 0
@@ -43,14 +44,10 @@ class Share:
         """The floor that it waits for."""
         self._last_limit_bytes = self._learnt_floor_bytes = 0
         self._learnt_steps = 0
-        self._lacks_space = False
         self._host_bytes = self._link.terms.job.host_limit_bytes
         self._parkings = 0
         self._is_parked = False
-        self._waiting_for: str | None = None
         self._overshoot_bytes = self._earlier_peak_bytes = 0
-        self._writes = time.monotonic(), 0
-        """When the last step began, and the bytes written by then."""
         self._budget.is_granted = False
         self._budget.ask_for, runtime.pacer.before_fetching = self._ask_for, self.before_fetching
 
@@ -58,29 +55,23 @@ class Share:
 
     def standing(self) -> protocol.Standing:
         with self._lock:
-            terms, kept, floor = (
-                self._link.terms,
-                max(self._kept_bytes, self._taking_bytes),
-                self._wanted_bytes,
-            )
+            terms, floor = self._link.terms, self._wanted_bytes
+            kept = max(self._kept_bytes, self._taking_bytes)
         is_parked = bool(self._parkings) and not kept and floor is None
         if floor is None:
             floor = min(self._floor_bytes(), kept or terms.most_bytes)
         found = self._appetite.needs(min(floor, terms.most_bytes))
         with LOCKSTEP.lock:
             halted_after = LOCKSTEP.passes if terms.is_suspended else None
-        kept = max(kept, terms.limit_bytes)
-        return protocol.Standing(found, kept, is_parked, self._waiting_for, self._lacks_space, halted_after)
+        kept, waits = max(kept, terms.limit_bytes), self._drive_waits
+        return protocol.Standing(found, kept, is_parked, waits.waiting_for, waits.lacks_space, halted_after)
 
     def overshoot_bytes(self) -> int:
         """A peak that came before the present limit says nothing about that."""
         device = self._runtime.device
         with self._lock:
-            earlier_bytes, limit_bytes, earlier_peak = (
-                self._overshoot_bytes,
-                self._kept_bytes,
-                self._earlier_peak_bytes,
-            )
+            earlier_bytes, earlier_peak = self._overshoot_bytes, self._earlier_peak_bytes
+            limit_bytes = self._kept_bytes
         peak = device.peak_bytes()
         most = peak if peak > earlier_peak else device.held_bytes()
         return max(
@@ -106,10 +97,11 @@ class Share:
 
     def between_steps(self) -> None:
         self._learnt_steps += 1
-        self._learnt_floor_bytes *= self._learnt_steps <= _LEARNT_STEPS
+        if self._learnt_steps > _LEARNT_STEPS:
+            self._learnt_floor_bytes = 0
         while True:
             self.between_passes()
-            if self._pace_writes():
+            if self._drive_waits.pace_writes():
                 return
 
     def between_passes(self, *, at_rest: bool = False) -> None:
@@ -277,7 +269,7 @@ class Share:
         most_bytes = self._link.terms.most_bytes
         floor_bytes = min(most_bytes, self._budget.limit_for(needed_bytes + needs.ROOM_BYTES))
         if not self._is_elastic or needed_bytes > most_bytes or floor_bytes <= self._kept_bytes:
-            return self._wait_for_drive_space(needed_bytes - self._budget.limit_bytes)
+            return self._drive_waits.wait_for_space(needed_bytes - self._budget.limit_bytes)
         if not self._take_offer(floor_bytes):
             self._budget.make_room(self._budget.limit_bytes)
             parking.release(self._runtime)
@@ -285,56 +277,3 @@ class Share:
             self._wait_for_grant(floor_bytes)
         self._learnt_floor_bytes, self._learnt_steps = floor_bytes, 0
         return True
-
-    def _wait_for_drive_space(self, nbytes: int) -> bool:
-        budget, residency, drives = self._budget, self._runtime.residency, self._runtime.mover.drives
-
-        def others_bytes() -> int:
-            return sum(lease.others_bytes for lease in drives.usable() if lease.is_rationed)
-
-        if not nbytes <= min(others_bytes(), budget.movable_bytes()):
-            return False
-        goal_bytes = residency.resident_bytes - nbytes
-
-        def has_left() -> bool:
-            budget.make_room(max(0, budget.free_bytes()) + residency.resident_bytes - goal_bytes)
-            return residency.resident_bytes <= goal_bytes
-
-        held = format_size(others_bytes())
-        wanted = f"{format_size(nbytes)} more on the drives, of which other jobs hold {held}"
-        with self._telling(wanted, lacks_space=True):
-            wait_until(self._runtime, lambda: has_left() or not others_bytes())
-        return has_left()
-
-    def _pace_writes(self) -> bool:
-        """Once the day's writes are spent, steps are spaced out. False if it has waited."""
-        link, (began, before) = self._link, self._writes
-        written = sum(lease.space.file.written_bytes for lease in self._runtime.mover.drives.leases)
-
-        def is_due() -> bool:
-            daily_bytes = link.terms.job.write_limit_bytes_per_day
-            if not (link.terms.must_pace_writes and daily_bytes):
-                return True
-            return time.monotonic() - began >= (written - before) * DAY_SECONDS / daily_bytes
-
-        if not is_due():
-            terms = link.terms
-            with self._telling("its turn to write, since the cap on daily writes is reached"):
-                wait_until(
-                    self._runtime,
-                    lambda: (
-                        is_due() or link.terms.is_suspended or link.terms.limit_bytes != terms.limit_bytes
-                    ),
-                    times_out=False,
-                )
-            return False
-        self._writes = time.monotonic(), written
-        return True
-
-    @contextlib.contextmanager
-    def _telling(self, waiting_for: str, *, lacks_space: bool = False) -> Iterator[None]:
-        self._waiting_for, self._lacks_space = waiting_for, lacks_space
-        try:
-            yield
-        finally:
-            self._waiting_for, self._lacks_space = None, False
