@@ -44,8 +44,8 @@ class Drives:
         files = [lease.space.file for lease in self.usable()]
         return all(extent.file in files for extent in place.extents)
 
-    def room_bytes(self, wanted_bytes: int) -> int:
-        return sum(lease.room_bytes(wanted_bytes) for lease in self.usable())
+    def has_room(self, nbytes: int) -> bool:
+        return sum(lease.room_bytes(nbytes) for lease in self.usable()) >= nbytes
 
     def allocate(self, nbytes: int) -> Extent | Stripes:
         """Each chunk goes to the drive that will finish it first, of those with writes left for the day."""
@@ -90,7 +90,8 @@ class Drives:
     def forgive(self) -> None:
         """A step has ended."""
         for lease in self.leases:
-            lease.errors *= lease.errors >= MOST_ERRORS
+            if lease.errors < MOST_ERRORS:
+                lease.errors = 0
             if lease.was_out_of_use and not lease.terms.failure:  # The daemon has seen it work again.
                 lease.error, lease.errors = None, 0
             lease.was_out_of_use = bool(lease.terms.failure)

@@ -63,8 +63,7 @@ class Lease(ABC):
 
     def release_idle(self, *, at_once: bool) -> None:
         self.space.release_idle(at_once=at_once)
-        enough = self._ahead_of(self.space.reserved_end)
-        enough = max(enough, self.space.reserved_end)
+        enough = max(self._ahead_of(self.space.reserved_end), self.space.reserved_end)
         if max(enough, self._ahead_of(enough)) < self.space.granted_bytes:
             self.space.granted_bytes = enough
             self._ask(enough)
@@ -157,6 +156,6 @@ class DriveLease(Lease):
             found = gauge.bytes_per_second or min([idle_speed, *bounds])
             return min(found, share * idle_speed) if share < 1 else found
 
-        return speed(meter.reads, drive.read_bytes_per_second), speed(
-            meter.writes, drive.write_bytes_per_second
-        )
+        read = speed(meter.reads, drive.read_bytes_per_second)
+        write = speed(meter.writes, drive.write_bytes_per_second)
+        return read, write

@@ -109,7 +109,7 @@ class Mover:
             return True
         if home.extent is None or not self.drives.are_usable(home.extent):
             return False
-        if len(self.drives.usable()) > 1 and self.drives.room_bytes(home.extent.nbytes) >= home.extent.nbytes:
+        if len(self.drives.usable()) > 1 and self.drives.has_room(home.extent.nbytes):
             return False  # The drives are chosen anew for each write.
         return not any(
             nbytes >= chunks.IN_PLACE_BYTES and (self._alignment(address) - offset) % BLOCK_BYTES
@@ -124,10 +124,10 @@ class Mover:
             assert self.host and isinstance(extent, Extent)
             if tier == HOST:
                 return slot is not None and self.host.should_move(extent, slot)
-            return tier is not None and self.drives.room_bytes(extent.nbytes) >= extent.nbytes
+            return tier is not None and self.drives.has_room(extent.nbytes)
         if self.host and tier == HOST and self.host.has_room(extent.nbytes, slot):
             return True
-        return not self.drives.are_usable(extent) and self.drives.room_bytes(extent.nbytes) >= extent.nbytes
+        return not self.drives.are_usable(extent) and self.drives.has_room(extent.nbytes)
 
     def window(self, home: Home) -> pages.SharedWindow:
         assert home.extent is not None
@@ -186,9 +186,8 @@ class Mover:
     @property
     def trouble(self) -> str | None:
         """Why the last tensor that was to leave could not."""
-        return self.drives.trouble and self.drives.trouble + (
-            ", and host memory is full" if self.host else ""
-        )
+        trouble = self.drives.trouble
+        return f"{trouble}, and host memory is full" if trouble and self.host else trouble
 
     @property
     def pageable_reason(self) -> str | None:

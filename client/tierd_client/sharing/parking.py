@@ -51,7 +51,7 @@ def empty_host(runtime: Runtime, kept_bytes: int) -> None:
     copies.free_host_copies(runtime.roster.units)
     for unit in list(runtime.roster.units):
         is_above = any(member.home and member.home.is_in_host_above(kept_bytes) for member in unit.members)
-        if is_above and not unit.holds and drives.room_bytes(unit.nbytes) >= unit.nbytes:
+        if is_above and not unit.holds and drives.has_room(unit.nbytes):
             with _bound_for_drives([unit]), contextlib.suppress(DriveError, torch.OutOfMemoryError):
                 runtime.budget.make_room(unit.away_bytes)
                 residency.want(unit)
