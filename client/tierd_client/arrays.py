@@ -38,12 +38,8 @@ class Arrays(Protocol):
 
 class Tensors:
     def __init__(self, tensor: Tensor, device: Device) -> None:
-        self._shape, self._dtype, self._place, self._device = (
-            tensor.shape,
-            tensor.dtype,
-            tensor.device,
-            device,
-        )
+        self._shape, self._dtype, self._place = tensor.shape, tensor.dtype, tensor.device
+        self._device = device
         self.is_on_gpu, self.is_within_limit = not tensor.is_cpu, tensor.device == device.torch_device
 
     def source(self, array: Tensor) -> Memory:

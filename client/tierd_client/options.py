@@ -88,6 +88,11 @@ def listed(value: Any) -> list[Any]:
     return [value] if single else list(value)
 
 
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise SettingError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+
+
 def _script_name() -> str:
     stem = Path(sys.argv[0]).stem if sys.argv else ""
     return stem if stem and not stem.startswith(("-", "__")) else "python"

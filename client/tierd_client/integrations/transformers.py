@@ -93,7 +93,10 @@ def _load(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
 
 
 def _load_state(original: Callable[..., None], trainer: Any, checkpoint: str | None) -> None:
-    original(trainer, checkpoint) if checkpoint is None else _load(original, trainer, checkpoint)
+    if checkpoint is None:
+        original(trainer, checkpoint)
+    else:
+        _load(original, trainer, checkpoint)
 
 
 def _log(

@@ -11,6 +11,7 @@ from torch.utils.data import Sampler
 
 from tierd.errors import SettingError
 from tierd_client import private
+from tierd_client.options import check_count
 from tierd_client.parallel.balancer import Balancer
 from tierd_client.parallel.deal import Deal
 
@@ -35,9 +36,9 @@ class BalancedBatches(Sampler[list[int]]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        _check_count("global_batch", global_batch)
+        check_count("global_batch", global_batch)
         if max_batch is not None:
-            _check_count("max_batch", max_batch)
+            check_count("max_batch", max_batch)
         if not isinstance(dataset, Sized):
             raise SettingError(f"The dataset must have a length, which {type(dataset).__name__} has not.")
         module, group = _parallel_module(model)
@@ -80,7 +81,9 @@ class BalancedBatches(Sampler[list[int]]):
         deal, balancer = self._deal, self._balancer
         if balancer.has_trained and deal.position:  # The loop has broken out of the last epoch.
             deal.epoch += 1
-        deal.position, self._is_loaded = deal.position * self._is_loaded, False
+        if not self._is_loaded:
+            deal.position = 0
+        self._is_loaded = False
         with balancer.epoch():
             for hand, samples in deal.hands(self._rank):
                 balancer.expect(hand)
@@ -117,18 +120,12 @@ class BalancedBatches(Sampler[list[int]]):
             raise SettingError(f"The epoch's last {totals[-1]} samples cannot be split among these workers.")
         deal.seed, deal.epoch, deal.position = state["seed"], state["epoch"], state["position"]
         sizes = list(state["sizes"])
-        if (len(sizes), sum(sizes)) == (len(deal.sizes), sum(deal.sizes)) and all(
-            map(int.__le__, sizes, deal.most)
-        ):
+        is_alike = len(sizes) == len(deal.sizes) and sum(sizes) == sum(deal.sizes)
+        if is_alike and all(size <= most for size, most in zip(sizes, deal.most, strict=True)):
             deal.sizes = sizes
         deal.changes.clear()
         self._balancer.forget_hands()
         self._is_loaded = True
-
-
-def _check_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise SettingError(f"{name} must be a whole number, 1 or more, not {value!r}.")
 
 
 def _parallel_module(model: nn.Module) -> tuple[nn.Module, dist.ProcessGroup]:

@@ -97,7 +97,8 @@ class Balancer:
 
     def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.is_grad_enabled():
-            self._dealt_at *= self.has_trained  # It may be for validation, and then never is trained on.
+            if not self.has_trained:  # It may be for validation, and then never is trained on.
+                self._dealt_at = 0
             return
         lengths = {len(tensor) for tensor in private.tensors_within([args, kwargs]) if tensor.dim()}
         if self._claim(lengths) < 0 or max(self._rivals, key=lambda rival: rival._claim(lengths)) is not self:

@@ -14,6 +14,7 @@ from tierd.errors import SettingError
 from tierd_client import private
 from tierd_client.hooks import ops
 from tierd_client.hooks.training import Training
+from tierd_client.options import check_count
 from tierd_client.parallel import chance, sums
 from tierd_client.runtime import Runtime
 from tierd_client.shield import defer_interrupts
@@ -25,8 +26,7 @@ T = TypeVar("T")
 def backward_in_slices(
     runtime: Runtime, training: Training, loss_of: Callable[[Any], Tensor], batch: Any, count: int
 ) -> Tensor:
-    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
-        raise SettingError(f"slices= must be a whole number, 1 or more, not {count!r}.")
+    check_count("slices=", count)
     for name, module in training.modules.attached():
         _check(name, module)
     parts, rows = _cut(batch, count)
@@ -111,7 +111,8 @@ def _together(
                 results[number] = work(number)
         except BaseException as error:
             turns.is_abandoned = True
-            errors.extend([] if isinstance(error, Abandoned) else [error])
+            if not isinstance(error, Abandoned):
+                errors.append(error)
         finally:
             with runtime.shield:
                 runtime.scopes.close_from(0)

@@ -1,7 +1,7 @@
 """A worker's own time for each batch: from one backward pass's end to the next, less its waits for others."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -53,14 +53,9 @@ class WorkTime:
         self._runs, self._stalled_in_waits = [], 0.0
         return lambda: stalled_seconds + sum(end.seconds_since(start) for start, end in runs)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def _wait(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.pause()
         try:
-            yield
+            return original(*args, **kwargs)
         finally:
             self.resume()
-
-    def _wait(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.paused():
-            return original(*args, **kwargs)

@@ -23,7 +23,7 @@ class Capture:
     """Made from a copy on the CPU whose weights have no pages, wherever the real ones are."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        program = _export(model, args, kwargs)
+        program = _export(model, args, by_name(kwargs))
         signature, self.module = program.graph_signature, program.graph_module
         if any(spec.kind is not OutputKind.USER_OUTPUT for spec in signature.output_specs):
             raise SettingError("The model assigns to its buffers or inputs. Change them in place instead.")
@@ -122,6 +122,11 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             "repeat one draw for ever. Turn that off, or draw with torch."
         )
     return program
+
+
+def by_name(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Sorted, so that one capture serves whatever order a call names them in."""
+    return dict(sorted(kwargs.items()))
 
 
 def autocast_dtype() -> torch.dtype | None:

@@ -15,7 +15,7 @@ from tierd_client import private
 from tierd_client.job import Job
 from tierd_client.options import Options, listed
 from tierd_client.parallel.partitioned import placing
-from tierd_client.parallel.partitioned.capture import Capture, autocast_dtype
+from tierd_client.parallel.partitioned.capture import Capture, autocast_dtype, by_name
 from tierd_client.parallel.partitioned.segments import Run, Values
 from tierd_client.parallel.partitioned.tiering import Tiering
 
@@ -45,7 +45,8 @@ def partition(
         raise unknown("option", "device", ["devices"])
     Options.parse(options)
     places, limits = _devices(devices), [parse_size(size, "memory=") for size in listed(memory)]
-    limits *= len(places) if len(limits) == 1 else 1
+    if len(limits) == 1:
+        limits *= len(places)
     if len(limits) != len(places) or not all(limits):
         raise SettingError(f"memory= must be a size above 0, or one for each of the {len(places)} devices.")
     if stage is not None and (method != Method.CONTIGUOUS or stage not in range(len(places))):
@@ -53,7 +54,7 @@ def partition(
 
     is_named = isinstance(example_inputs, Mapping)
     args, kwargs = ((), dict(example_inputs)) if is_named else (tuple(listed(example_inputs)), {})
-    capture = Capture(model, args, dict(sorted(kwargs.items())))
+    capture = Capture(model, args, kwargs)
     numbers = placing.choose(capture, places[0].type, limits, Method(method))
     if stage is not None:
         return Stage(capture, numbers, stage, places[stage], limits[stage], options, stage == len(places) - 1)
@@ -74,7 +75,7 @@ def _devices(given: int | Sequence[torch.device | str | int]) -> list[torch.devi
 
 def _signature(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
     """What a capture is good for, and the inputs in its order."""
-    leaves, layout = private.flatten((args, dict(sorted(kwargs.items()))))
+    leaves, layout = private.flatten((args, by_name(kwargs)))
     kinds = tuple((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves)
     settings = tuple(
         v for part in model.modules() for v in vars(part).values() if isinstance(v, int | float | str)
@@ -133,7 +134,7 @@ class Partitioned(_Tiered):
         model = vars(self)["_model"]
         signature, leaves = _signature(model, args, kwargs)
         if (found := self._captures.pop(signature, None)) is None:
-            capture = Capture(model, args, dict(sorted(kwargs.items())))
+            capture = Capture(model, args, kwargs)
             found = self._prepared(capture, placing.follow(capture, self._numbers, self._op_numbers))
         self._captures = dict([*self._captures.items()][1 - _MOST_CAPTURES :]) | {signature: found}
         capture, run, _ = found

@@ -66,10 +66,8 @@ class Tiering:
             for name, segment in run.segments:
                 if segment.device == device:
                     private.lend(named, name, segment)
-            if self.close.alive:
-                job.attach(
-                    [named, self._holders[device]]
-                )  # The second gives the weights their own names back.
+            if self.close.alive:  # The holder comes second, to give the weights their own names back.
+                job.attach([named, self._holders[device]])
         return kept
 
     def adopt_optimizers(self) -> None:
