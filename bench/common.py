@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tierd import protocol
 from tierd.connection import Connection
 from tierd.drive.disks import pick_drive
 from tierd.errors import DaemonError
@@ -49,7 +48,7 @@ def daemon(folder: Path, *arguments: str) -> Iterator[Status]:
                         raise
                     time.sleep(0.005)
             with contextlib.closing(connection):
-                status = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status
+                status = connection.status()
             yield status
         finally:
             process.terminate()

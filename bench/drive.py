@@ -1,4 +1,4 @@
-"""The drive path beside fio, if that is installed, for tensors of several sizes."""
+"""The drive path for tensors of several sizes, beside fio and DeepSpeed where those are installed."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import common
+from bench import common, side
 from tierd.drive import chunks, disks
 from tierd.drive.engine import THREADS, Engine
 from tierd.drive.extents import Space
@@ -63,13 +63,16 @@ def unpacked_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int, total_b
     return speeds
 
 
-def fio_speeds(folder: Path) -> list[float]:
-    share, speeds = TOTAL_BYTES // THREADS, []
+def fio_speeds(folder: Path, engine: str, jobs: int, depth: int) -> list[float]:
+    """The tunable gives its buffers huge pages, as the tensors have."""
+    share, speeds = TOTAL_BYTES // jobs, []
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     for direction in ("write", "read"):
         options = {"name": "bench", "filename": folder / "fio", "filesize": TOTAL_BYTES, "size": share}
-        options |= {"offset_increment": share, "numjobs": THREADS, "rw": direction, "bs": chunks.CHUNK_BYTES}
-        options |= {"direct": 1, "ioengine": "psync", "group_reporting": 1, "output-format": "json"}
-        output = subprocess.check_output(["fio", *(f"--{name}={value}" for name, value in options.items())])
+        options |= {"offset_increment": share, "numjobs": jobs, "rw": direction, "bs": chunks.CHUNK_BYTES}
+        options |= {"direct": 1, "ioengine": engine, "iodepth": depth, "group_reporting": 1}
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        output = subprocess.check_output(["fio", "--output-format=json", *flags], env=environment)
         speeds.append(json.loads(output)["jobs"][0][direction]["bw_bytes"])
     (folder / "fio").unlink()
     return speeds
@@ -81,7 +84,11 @@ def main() -> None:
     with common.scratch(3 * TOTAL_BYTES) as folder:
         for _ in range(ROUNDS):
             if shutil.which("fio"):
-                speeds["fio"].append(fio_speeds(folder))
+                speeds["fio, psync"].append(fio_speeds(folder, "psync", THREADS, 1))
+                speeds["fio, libaio"].append(fio_speeds(folder, "libaio", 1, 8))
+            if side.PEERS.exists():
+                result = side.run_peer("bench.peers.aio", str(folder), str(TOTAL_BYTES))
+                speeds["DeepSpeed's library"].append(result["speeds"])
             speeds["16 KiB, one request each"].append(
                 unpacked_speeds(folder, memory, 16 * KIB, TOTAL_BYTES // 4)
             )

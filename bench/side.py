@@ -6,12 +6,16 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from tierd.sizes import MIB
 
 WARM_UP = 2
+PEERS = Path(__file__).parent.parent / "build/peers"
+RESULTS = PEERS.parent / "bench"
 Result = dict[str, Any]
 
 
@@ -36,14 +40,18 @@ class Side:
     first_step: int = 0
     trace: str | None = None
     """A file for the job's trace."""
+    peer: dict[str, Any] | None = None
+    """For DeepSpeed."""
 
 
 class SideError(Exception):
     """Its text is what the process wrote to standard error."""
 
 
-def run_module(*arguments: str, seconds: float | None = None, **variables: str) -> Result:
-    command = [sys.executable, "-m", *arguments]
+def run_module(
+    *arguments: str, python: Sequence[str] = (sys.executable,), seconds: float | None = None, **variables: str
+) -> Result:
+    command = [*python, "-m", *arguments]
     environment = os.environ | {"USE_HUB_KERNELS": "NO"} | variables
     worker = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=seconds)
     if worker.returncode:
@@ -55,7 +63,17 @@ def run_module(*arguments: str, seconds: float | None = None, **variables: str) 
 def run(side: Side, seconds: float | None = None) -> Result:
     # The threshold also stops a job with ample room from relaxing it.
     variables = {} if side.default_allocator else {"MALLOC_MMAP_THRESHOLD_": str(MIB)}
-    return run_module("bench.worker", json.dumps(asdict(side)), seconds=seconds, **variables)
+    if side.peer is None:
+        return run_module("bench.worker", json.dumps(asdict(side)), seconds=seconds, **variables)
+    return run_peer("bench.peers.zero3", json.dumps(asdict(side)), **variables)
+
+
+def run_peer(*arguments: str, prefix: Sequence[str] = (), **variables: str) -> Result:
+    if not PEERS.exists():
+        sys.exit("This comparison needs the peers' environment. Run `make peers`.")
+    variables |= {"PATH": f"{PEERS / 'bin'}:{os.environ['PATH']}", "DS_ACCELERATOR": "cpu"}
+    variables["TORCH_EXTENSIONS_DIR"] = str(PEERS / "extensions")
+    return run_module(*arguments, python=[*prefix, str(PEERS / "bin/python")], **variables)
 
 
 def step_seconds(result: Result) -> float:

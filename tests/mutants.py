@@ -32,7 +32,7 @@ OTHERS = [
     ("residency.py", "= [storage_of(member) for member in members]", "= []"),
     ("stored.py", "[span], [memory], [home]", "[span], [], [home]"),
     ("hooks/activations.py", "return tensor.detach()  #", "return tensor  #"),
-    ("hooks/activations.py", "runtime.residency.mid_op.add(thread := threading.get_ident())", "thread = 0"),
+    ("hooks/activations.py", "self._threads.add(threading.get_ident())", "pass"),
     ("hooks/gradients.py", "self._accumulating = parameter.grad.detach()", "pass"),
     ("devices/cuda/device.py", "torch.cuda.stream(stream) if stream != self.note_stream() else ", ""),
 ]

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import psutil
 
-from tierd import protocol
 from tierd.connection import Connection
 from tierd.errors import DaemonError
 
@@ -66,7 +65,7 @@ class Daemon:
         environment = os.environ | {"XDG_STATE_HOME": str(self.folder / "state")} | self._environment
         self.process = subprocess.Popen([*command, *self._arguments], env=environment)
         with contextlib.closing(until(self._connect)) as connection:
-            self.url = connection.ask(protocol.StatusRequest(), protocol.StatusReply)[0].status.url
+            self.url = connection.status().url
 
     def _connect(self):
         assert self.process.poll() is None, "the daemon exited"

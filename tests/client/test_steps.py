@@ -278,3 +278,21 @@ def test_the_report_names_what_stalled_what_stays_and_what_to_try(monkeypatch):
     assert "a higher memory=: at" in report and "step_in_backward=True" in report
     assert "recompute=True" not in report
     assert "try" not in new_job().attach(mlp()).report()
+
+
+def test_what_the_plan_keeps_is_not_managed_until_the_room_runs_out():
+    def loop(model, optimizer, job=None):
+        found = train(model, optimizer, steps=6)
+        loss = model(randn(64, 128)).square().mean()
+        if job:
+            assert sum(unit.kind == "activation" for unit in job._runtime.roster.units) == 0
+            with job.parked():
+                assert any(u.kind == "activation" and u.away_bytes for u in job._runtime.roster.units)
+        loss.backward()
+        return bits([found, model])
+
+    expected = loop(*with_adam(mlp(depth=8)))
+    torch.manual_seed(0)
+    parts = with_adam(mlp(depth=8))
+    with new_job().attach(*parts) as job:
+        assert loop(*parts, job) == expected and job.stats()["fetched_bytes"] > 0

@@ -1,0 +1,1 @@
+"""Other offloaders. They run in the environment that `make peers` sets up."""
