@@ -57,7 +57,7 @@ def wear(member: Member, guarded: bool) -> None:
 
 def dress(member: Member) -> None:
     """Put the guard on its tensors or take it off, as its state and that of its casts require."""
-    is_behind = member.update or member.scale
+    is_behind = member.update or member.scale or member.is_updating
     casts_are_away = member.casts and any(cast.guarded for cast in member.cached_casts())
     change = put_on if member.guarded or is_behind or casts_are_away else take_off
     for tensor in member.wearers():

@@ -1,6 +1,5 @@
 """The runtime's handles on tensors. Unlike other aliases, they let a storage leave."""
 
-import weakref
 from collections.abc import Callable, Hashable
 
 from torch import Tensor
@@ -26,4 +25,4 @@ class Saved:
 
     def join(self, member: Member) -> None:
         self.member = member
-        member.handles.add(weakref.ref(self, member.handles.discard))
+        member.add_handle(self)

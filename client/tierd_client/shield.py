@@ -94,6 +94,12 @@ class Shield:
                 self._acquire()
 
     @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """For the program's work within the runtime's: its ops are watched, and other threads stay out."""
+        with self.lock, self.released():
+            yield
+
+    @contextlib.contextmanager
     def briefly(self) -> Iterator[None]:
         """For bookkeeping that moves nothing, and so need not wait for a turn."""
         self._acquire()

@@ -22,7 +22,8 @@ Note [Deferred work]
 An optimizer's update, or clipping's scale, may wait until its tensors are next needed. Meanwhile their
 members are *behind*, and nothing may see their bytes. So work is deferred only on a member that one tensor
 alone can reach, and that tensor wears the guard, resident or not. What passes the guard still has to run an
-op, and every op is looked at while any member is behind.
+op, and every op is looked at while any member is behind. The guard stays on while the update is made, so
+that other threads wait for its end.
 """
 
 import weakref
@@ -152,7 +153,8 @@ class Member:
         """On a GPU, autocast's copies of a weight. It uses them again with no hook but the weight's guard."""
         self.update: Callable[[], None] | None = None
         self.scale: Scale | None = None
-        """With `update`: see Note [Deferred work]."""
+        self.is_updating = False
+        """For these three, see Note [Deferred work]."""
         self.has_landed = False
         """Its memory is the runtime's own allocation, not what it came with."""
 
@@ -178,6 +180,12 @@ class Member:
     def wearers(self) -> list[Tensor]:
         """The tensors that get the guard."""
         return self.live_owners() + self.live_views() if self.is_on_gpu else self.live_owners()
+
+    def add_handle(self, handle: Any) -> None:
+        self.handles.add(weakref.ref(handle, self.handles.discard))
+
+    def live_handles(self) -> list[Any]:
+        return [handle for ref in list(self.handles) if (handle := ref()) is not None]
 
     def cached_casts(self) -> list["Member"]:
         if self.casts:

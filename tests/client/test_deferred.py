@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -129,6 +130,11 @@ ACCESSES = {
     "settings": rewind,
     "another step": lambda _, optimizer: optimizer.step(),
     "modes": in_modes,
+    "a new parameter": lambda model, _: nn.Parameter(model[2].weight).detach().clone(),
+    "torch.func": lambda model, _: torch.func.grad(lambda x: model(x).sum())(randn(2, WIDTH)).detach(),
+    "compiled": lambda model, _: torch.compile(lambda d: d["w"] * 2, backend="eager", fullgraph=True)(
+        {"w": model[2].weight}
+    ).detach(),
 }
 
 
@@ -241,4 +247,67 @@ def test_an_update_survives_a_failed_read_and_is_whole_after_ctrl_c(monkeypatch)
         return step(model, optimizer)
 
     adam, move = optim.Adam._init_group, Carrier.move
+    assert_same_bits(build, loop)
+
+
+def test_a_group_without_state_gets_no_entries():
+    def make():
+        model = mlp(WIDTH, 2)
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "momentum": 0}]
+        return model, optim.SGD(groups, 0.1, 0.9)
+
+    def loop(model, optimizer):
+        step(model, optimizer), step(model, optimizer)
+        return [bits(v) for s in optimizer.state.values() for v in s.values()]
+
+    assert_same_bits(make, loop)
+
+
+def test_entries_are_dicts():
+    def loop(model, optimizer):
+        step(model, optimizer), step(model, optimizer)
+        for s in optimizer.state.values():
+            if isinstance(s, dict):
+                s["exp_avg"].zero_()
+        return step(model, optimizer)
+
+    assert_same_bits(build, loop)
+
+
+def test_entries_can_move_to_a_new_parameter():
+    def loop(model, optimizer):
+        step(model, optimizer), step(model, optimizer)
+        old = model[2].weight
+        stored = optimizer.state.pop(old)
+        model[2].weight = optimizer.param_groups[0]["params"][2] = nn.Parameter(old.detach().clone())
+        optimizer.state[model[2].weight] = stored
+        losses = [step(model, optimizer) for _ in range(3)]
+        return losses, type(optimizer.state_dict()["state"][2]).__name__
+
+    assert_same_bits(build, loop)
+
+
+def test_two_threads_may_run_the_model_after_a_step():
+    def loop(model, optimizer):
+        x = randn(2, WIDTH)
+        step(model, optimizer)
+        step(model, optimizer)
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda _: torch.no_grad()(model)(x), range(2)))
+
+    assert_same_bits(build, loop)
+
+
+def test_another_thread_sees_no_update_half_made():
+    def loop(model, optimizer):
+        found = []
+        for _ in range(2):
+            step(model, optimizer)
+            with ThreadPoolExecutor(1) as pool:
+                saved = pool.submit(lambda: [p.detach().clone() for p in model.parameters()])
+                with torch.no_grad():
+                    found += [model(torch.ones(2, WIDTH, device=DEVICE))]
+                found += [saved.result()]
+        return found
+
     assert_same_bits(build, loop)

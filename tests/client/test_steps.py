@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tierd_client
-from tests.client.harness import DEVICE, bits, mlp, new_job, randn, squeeze, train, with_adam
+from tests.client.harness import DEVICE, bits, mlp, new_job, randn, room, squeeze, train, with_adam
 from tests.support import MIB, slow_writes, tierd, until
 from tierd_client.backing.arena import Arena
 from tierd_client.devices import pages
@@ -295,4 +295,23 @@ def test_what_the_plan_keeps_is_not_managed_until_the_room_runs_out():
     torch.manual_seed(0)
     parts = with_adam(mlp(depth=8))
     with new_job().attach(*parts) as job:
+        assert loop(*parts, job) == expected and job.stats()["fetched_bytes"] > 0
+
+
+@pytest.mark.own_process
+def test_an_activation_that_was_to_stay_survives_running_out_of_room_as_it_is_unpacked():
+    def loop(model, optimizer, job=None):
+        train(model, optimizer, steps=5, rows=4096)
+        loss = model(randn(4096, 128)).square().mean()
+        loss.backward(retain_graph=True)
+        room_bytes = job._runtime.budget.free_bytes() - (8 << 20) if job else 0
+        ballast = torch.ones(room_bytes, dtype=torch.uint8, device=DEVICE)
+        loss.backward()
+        del ballast
+        return bits(model)
+
+    expected = loop(*with_adam(mlp()))
+    torch.manual_seed(0)
+    parts = with_adam(mlp())
+    with new_job(memory=room(150)).attach(*parts) as job:
         assert loop(*parts, job) == expected and job.stats()["fetched_bytes"] > 0

@@ -157,7 +157,7 @@ class PrivateWindow(Window):
 
 
 @dataclass(frozen=True)
-class Region:
+class MappedFile:
     """One mapping of a file."""
 
     start: int
@@ -173,15 +173,15 @@ def _maps() -> list[bytes]:
         return file.read().splitlines()
 
 
-def _region(line: bytes) -> Region | None:
+def _region(line: bytes) -> MappedFile | None:
     span, permissions, offset, _, inode, *path = line.split(None, 5)
     if inode == b"0" or not path:
         return None
     start, stop = (int(number, 16) for number in span.split(b"-"))
-    return Region(start, stop, permissions.decode(), int(offset, 16), int(inode), os.fsdecode(path[0]))
+    return MappedFile(start, stop, permissions.decode(), int(offset, 16), int(inode), os.fsdecode(path[0]))
 
 
-def file_region(address: int) -> Region | None:
+def file_region(address: int) -> MappedFile | None:
     """The mapping that `address` is in, unless that is anonymous memory."""
     lines = _maps()
     index = bisect.bisect(lines, address, key=lambda line: int(line[: line.index(b"-")], 16))

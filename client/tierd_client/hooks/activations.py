@@ -179,10 +179,11 @@ class Activations:
         runtime.backward_site, event = saved.site, ("load", saved.key)
         if skimmer and skimmer.skim((event, count := counts.get(event, 0) + 1), 0):
             counts[event] = count
-        else:
-            with runtime.shield:
-                runtime.use(runtime.pacer.key_for(event), None)
-        return saved.tensor  # Autograd makes an alias of it, which keeps it in place should it be adopted.
+            return saved.tensor
+        with runtime.shield:
+            alias = saved.tensor.detach()  # Making room may adopt it, and must then leave it in place.
+            runtime.use(runtime.pacer.key_for(event), None)
+            return alias
 
     def _pack_wrapper(self, tensor: Tensor) -> Saved:
         """If it wraps model state, its inner tensors become known aliases."""

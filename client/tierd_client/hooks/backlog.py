@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tierd_client import private
+from tierd_client import guard, private
 from tierd_client.hooks import stepping
 from tierd_client.hooks.pipeline import Pipeline, Work
 from tierd_client.hooks.state import ModelState, Tracked
@@ -42,19 +42,19 @@ class _Update:
     """The parameter's, the gradient's, and then those of its state."""
 
 
-class _Entries(UserDict[Any, Any]):
+class _Entries(UserDict[Any, Any], dict[Any, Any]):  # type: ignore[misc]
     """Stands in `optimizer.state` for a parameter's own entries, some of which no guard covers."""
 
     def __init__(self, entries: stepping.State, catch_up: Callable[[], None]) -> None:
-        self._entries, self._catch_up = entries, catch_up
+        self.own, self._catch_up = entries, catch_up
 
     @property
     def data(self) -> stepping.State:  # type: ignore[override]
         self._catch_up()
-        return self._entries
+        return self.own
 
     def __getitem__(self, key: Any) -> Any:
-        value = self._entries.get(key)
+        value = self.own.get(key)
         is_guarded = isinstance(value, Tensor) and (member := member_of(value)) and member.update
         return value if is_guarded else self.data[key]
 
@@ -93,18 +93,18 @@ class Backlog:
     def defer(self, optimizer: Optimizer, pipeline: Pipeline, work: Work) -> Work:
         """Take over those of the step's updates that can wait, and return the rest."""
         self._pipeline = pipeline.over(Stepper(stepping.snapshot(optimizer), {}))
-        self._packs.clear()
         rest = []
         for group, parameters in work:
             settings = copy.deepcopy({k: v for k, v in group.items() if not k.startswith("param")})
             settings["params"], now = [], []
+            has_state = not isinstance(optimizer, SGD) or bool(group["momentum"])
             for parameter in parameters:
                 members = pipeline.is_light(group, parameter) and self._members(optimizer, parameter)
                 if members:
-                    self._take(optimizer, parameter, settings, members, has_state=pipeline.has_state)
+                    self._take(optimizer, parameter, settings, members, has_state=has_state)
                 else:
                     now.append(parameter)
-                    if pipeline.has_state and parameter.grad is not None and group.get("momentum", 1):
+                    if has_state and parameter.grad is not None:
                         optimizer.state.setdefault(parameter, {})  # In the order of a whole step.
             rest.append((group, now))
         self._runtime.deferrals.on_change()
@@ -113,6 +113,11 @@ class Backlog:
     def finish(self, *, in_step: bool = False) -> None:
         with self._runtime.shield, private.unguarded():
             self._run(list(self._updates), in_step=in_step)
+            state = optimizer.state if self._packs and (optimizer := self._optimizer()) else {}
+            state.update(
+                {key: entries.own for key, entries in state.items() if isinstance(entries, _Entries)}
+            )
+            self._packs.clear()
 
     def _members(self, optimizer: Optimizer, parameter: Tensor) -> list[Member]:
         """Those that the update touches. None of them, if it could be seen to wait."""
@@ -187,12 +192,13 @@ class Backlog:
             parameter.grad, state[parameter] = update.gradient, update.entries
             work.setdefault(id(update.group), (update.group, []))[1].append(parameter)
             for member in update.members:
+                member.is_updating = True
                 runtime.deferrals.mark(member, None, member.scale)
         self.ran_in_step |= in_step
         self._hurried_bytes += 0 if in_step else sum(update.gradient.nbytes for update in updates)
         are_spent = in_step and all(g is not u.gradient for g, u in zip(gradients, updates, strict=True))
         try:
-            with runtime.deferrals.working(), private.keeping_versions(parameters), runtime.shield.released():
+            with runtime.deferrals.working(), private.keeping_versions(parameters), runtime.shield.lent():
                 pipeline.run(list(work.values()), in_step=in_step, are_spent=are_spent)
         finally:
             for parameter, update, gradient in zip(parameters, updates, gradients, strict=True):
@@ -202,14 +208,15 @@ class Backlog:
                     self._hand_back(parameter, update.entries)
                 else:
                     self._hold(parameter, update)
+                for member in update.members:
+                    member.is_updating = False
+                    guard.dress(member)
             runtime.deferrals.on_change()
 
     def _hand_back(self, parameter: Tensor, entries: stepping.State) -> None:
         optimizer = self._optimizer()
-        if optimizer is not None and isinstance(optimizer.state.get(parameter), _Entries):
+        if optimizer is not None and getattr(optimizer.state.get(parameter), "own", None) is entries:
             optimizer.state[parameter] = entries
-            if not entries:
-                del optimizer.state[parameter]
 
 
 def _is_shared(container: dict[Any, Any], key: Any) -> bool:

@@ -3,7 +3,6 @@
 Such a view would keep its weight in memory until the backward pass. bitsandbytes' 4-bit matmul is one case.
 """
 
-import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -27,7 +26,7 @@ class _Kept:
         self.tensor = view
         self._runtime, self._member, self._key, self._site = runtime, member, key, site
         self._alias: Tensor | None = None
-        member.handles.add(weakref.ref(self, member.handles.discard))
+        member.add_handle(self)
 
     def before(self, *_: Any) -> None:
         runtime = self._runtime
@@ -62,8 +61,11 @@ def adopt_kept_weights(runtime: Runtime, module: nn.Module, output: Any, scope: 
 
 
 def _is_known(member: Member, view: Tensor) -> bool:
-    handles = (ref() for ref in list(member.handles))
-    known = [*member.live_owners(), *member.live_views(), *(handle.tensor for handle in handles if handle)]
+    known = [
+        *member.live_owners(),
+        *member.live_views(),
+        *(handle.tensor for handle in member.live_handles()),
+    ]
     return any(other is view for other in known)
 
 

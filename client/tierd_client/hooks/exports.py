@@ -48,6 +48,8 @@ _EXPORTS = (
     Patch(Tensor, "__dlpack__", _export),
     Patch(Tensor, "__deepcopy__", _copy),
 )
+_WRAPPING = Patch(torch.nn.Parameter, "__new__", _read)
+"""It refuses a tensor whose class differs from that of its `detach()`."""
 _READS = (
     *(Patch(torch, name, _read) for name in ("tensor", "as_tensor", "asarray")),
     Patch(Tensor, "set_", _read),
@@ -57,6 +59,6 @@ _READS = (
 
 def patches(device: Device) -> tuple[Patch, ...]:
     if device.is_host or private.can_forbid_access():
-        return _EXPORTS
+        return *_EXPORTS, _WRAPPING
     private.remember_constructors()
-    return *_EXPORTS, *_READS
+    return *_EXPORTS, _WRAPPING, *_READS

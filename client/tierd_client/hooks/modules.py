@@ -145,6 +145,7 @@ class Modules:
             elif outer and in_model:
                 name, number = outer.name or "the model", outer.site or 0
             else:  # It has nothing to do with the model's passes.
+                runtime.deferrals.catch_up([member for unit in units for member in unit.members])
                 runtime.enter(Scope(frame, frame, list(dict.fromkeys(units)), runtime.who()), None)
                 return
             scope = Scope(frame, frame, list(dict.fromkeys(units)), f"{name} (compiled)", number)
@@ -196,7 +197,9 @@ class Modules:
     def _catch_up(self, scope: Scope, size: int) -> None:
         """Before the weights are held, so that their updates have all the room."""
         runtime = self._runtime
-        if behind := [member for unit in scope.units for member in unit.members if member.update]:
+        if behind := [
+            member for unit in scope.units for member in unit.members if member.update or member.scale
+        ]:
             if not runtime.pacer.is_open:  # A step's first op gives the size of its batch.
                 runtime.use(runtime.pacer.key_for("begin", size), None, size)
             runtime.scopes.enter(outer := Scope(object(), scope.frame, (), scope.name, scope.site))

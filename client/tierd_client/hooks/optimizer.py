@@ -186,7 +186,8 @@ class OptimizerHooks:
         runtime = self._runtime
         if runtime.options.step_in_backward or not runtime.options.offload >= _STATE:
             return False
-        if not stepping.is_torchs_own(optimizer) or len(_sharing[optimizer]) > 1:
+        is_casting = torch.is_autocast_enabled(runtime.device.torch_device.type)
+        if is_casting or not stepping.is_torchs_own(optimizer) or len(_sharing[optimizer]) > 1:
             return False
         # The room wavers from step to step. A choice that followed it would leave the plan each time.
         self._was_too_large = not runtime.budget.fits(int(whole_bytes * (1.2 if self._was_too_large else 1)))

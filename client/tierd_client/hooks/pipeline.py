@@ -52,10 +52,6 @@ class Pipeline:
         self.begun: set[int] = set()
         """The parameters whose updates the last run has started, by their identity."""
 
-    @property
-    def has_state(self) -> bool:
-        return self._traits.state_ratio > 0
-
     def over(self, stepper: Stepper) -> "Pipeline":
         return Pipeline(self._runtime, self._state, stepper, self._traits, self._number)
 

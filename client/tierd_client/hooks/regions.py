@@ -124,4 +124,6 @@ def _reached(call: private.CompiledCall) -> Iterator[Any]:
         if inspect.ismethod(function):
             values += [getattr(values[0], "__dict__", {}).get(name) for name in code.co_names]
     for value in values:
-        yield from value if isinstance(value, list | tuple) else [value]
+        yield from (
+            value.values() if type(value) is dict else value if isinstance(value, list | tuple) else [value]
+        )

@@ -115,7 +115,7 @@ def hollow(optimizer: Optimizer, left: Sequence[tuple[Group, Sequence[Tensor]]] 
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
     """Then an update depends on nothing but its group's settings, and draws no random numbers."""
-    return type(optimizer).__module__.startswith("torch.optim.")
+    return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
 
 
 def snapshot(optimizer: Optimizer) -> Optimizer:

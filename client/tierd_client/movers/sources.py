@@ -3,7 +3,7 @@
 import os
 
 from tierd.drive.file import DriveFile
-from tierd_client.devices.pages import PrivateWindow, Region
+from tierd_client.devices.pages import MappedFile, PrivateWindow
 from tierd_client.movers.homes import Home
 
 
@@ -13,7 +13,7 @@ class Source(DriveFile):
         self._stamp = self._stat()
 
     @staticmethod
-    def open(region: Region) -> "Source | None":
+    def open(region: MappedFile) -> "Source | None":
         """The file behind `region`, if it is still there and is a safetensors file."""
         try:
             fd = os.open(region.path, os.O_RDONLY | os.O_CLOEXEC)
@@ -38,7 +38,7 @@ class Sources:
     def __init__(self) -> None:
         self._opened: dict[tuple[str, int], Source | None] = {}
 
-    def home(self, region: Region, address: int, nbytes: int) -> tuple[Home, int] | None:
+    def home(self, region: MappedFile, address: int, nbytes: int) -> tuple[Home, int] | None:
         """The home that memory already has, if it is an unchanged mapping of a safetensors file."""
         key = region.path, region.inode
         if (source := self._opened.get(key)) is None or source.has_changed():

@@ -93,7 +93,7 @@ def set_allocator_settings(settings: str) -> None:
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
-    with uninterposed():  # The way through Python costs far more than the ops.
+    with uninterposed(), _C._DisableFuncTorch():  # The way through Python costs far more than the ops.
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 

@@ -49,7 +49,10 @@ class Dropped:
             numbers[member]: _Part(
                 member.name,
                 unit,
-                [(weakref.ref(saved), View.of(saved.tensor, numbers[member])) for saved in _handles(member)],
+                [
+                    (weakref.ref(saved), View.of(saved.tensor, numbers[member]))
+                    for saved in member.live_handles()
+                ],
             )
             for unit in self.units
             for member in unit.members
@@ -81,7 +84,7 @@ class Dropped:
     def drop(self) -> None:
         for unit in self.units:
             for member in list(unit.members):
-                handles = _handles(member)
+                handles = member.live_handles()
                 self._runtime.residency.forget(member)
                 for saved in handles:
                     saved.tensor.data = saved.tensor.new_empty(0)  # It keeps the version counter.
@@ -147,12 +150,8 @@ class Dropped:
             runtime.residency.blocked_seconds = blocked_seconds + time.perf_counter() - since
 
 
-def _handles(member: Member) -> list[Saved]:
-    return [saved for ref in list(member.handles) if (saved := ref()) is not None]
-
-
 def _can_drop(member: Member) -> bool:
-    return member.is_only_saved() and all(is_plain_view(saved.tensor) for saved in _handles(member))
+    return member.is_only_saved() and all(is_plain_view(saved.tensor) for saved in member.live_handles())
 
 
 def _comparison(saved: Saved, again: Tensor) -> Callable[[], bool]:
