@@ -22,8 +22,9 @@ if TEST_DEVICE == "sim":
 
 
 def is_wanted(item):
-    on, slow = item.get_closest_marker("on"), item.get_closest_marker("slow")
-    if slow and not os.environ.get("TEST_ALL") and TEST_DEVICE in (slow.args or [TEST_DEVICE]):
+    on = item.get_closest_marker("on")
+    is_slow = any(TEST_DEVICE in (slow.args or [TEST_DEVICE]) for slow in item.iter_markers("slow"))
+    if is_slow and not os.environ.get("TEST_ALL"):
         return False
     return not on or TEST_DEVICE in on.args
 

@@ -54,7 +54,7 @@ def squeeze(job, room_bytes=0):
     budget.set_limit = lambda limit_bytes: setattr(budget, "limit_bytes", limit_bytes)
     budget.used_bytes = lambda: residency.resident_bytes
     budget.controlled_bytes = lambda: room_bytes or 64 * MIB
-    budget.fits = lambda _: False
+    budget.fits, budget.is_ample_for = lambda nbytes: nbytes <= room_bytes, lambda _: False
     return job
 
 

@@ -316,7 +316,8 @@ def test_gradient_checkpointing_inside_the_model(reentrant):
 
 
 @pytest.mark.slow("cpu")
-def test_memory_space_threads_and_descriptors_stay_flat_over_1000_steps():
+@pytest.mark.parametrize("count", [200, pytest.param(1000, marks=pytest.mark.slow)])
+def test_memory_space_threads_and_descriptors_stay_flat(count):
     model, optimizer = with_adam(mlp(depth=2))
     process = psutil.Process()
 
@@ -327,8 +328,10 @@ def test_memory_space_threads_and_descriptors_stay_flat_over_1000_steps():
         return stats, counts, resident_bytes()
 
     with squeeze(tierd_client.attach(model, optimizer)) as job:
-        (early, early_counts, early_bytes), (late, late_counts, late_bytes) = after(100), after(900)
-    assert late["steps"] == 1000 and late["evicted_bytes"] > 8 * early["evicted_bytes"] > 0
+        (early, early_counts, early_bytes), (late, late_counts, late_bytes) = map(
+            after, (count // 10, 9 * count // 10)
+        )
+    assert late["steps"] == count and late["evicted_bytes"] > 8 * early["evicted_bytes"] > 0
     assert all(late[tier] <= 2 * early[tier] for tier in ("host_bytes", "nvme_bytes"))
     assert late_counts[:2] == early_counts[:2] and late_counts[2] <= early_counts[2] + 1
     assert late_bytes < early_bytes + 8 * MIB

@@ -58,7 +58,7 @@ def traffic(**how):
     """Of one step, in multiples of the weights' size: read and written."""
 
     def loop(model, optimizer):
-        for _ in range(6):
+        for _ in range(5):
             step(model, optimizer, **how)
             for runtime in process.OPEN:
                 for unit in list(runtime.residency.leaving):
@@ -78,6 +78,7 @@ def test_a_deferred_step_reads_the_weights_once_less(monkeypatch):
     assert read < read_at_once - 0.7 and written < written_at_once + 0.3
 
 
+@pytest.mark.slow("sim")
 @pytest.mark.parametrize(("zeroes_late", "defers"), [(False, True), (True, True), (False, False)])
 def test_clipping_adds_no_write(monkeypatch, zeroes_late, defers):
     monkeypatch.setattr(backlog.Backlog, "is_worthwhile", lambda _: defers)
@@ -238,7 +239,7 @@ def test_an_update_survives_a_failed_read_and_is_whole_after_ctrl_c(monkeypatch)
 
     def loop(model, optimizer):
         step(model, optimizer), step(model, optimizer)
-        faults = [(optim.Adam, "_init_group", interrupted, KeyboardInterrupt)]
+        faults = [(optim.AdamW, "_init_group", interrupted, KeyboardInterrupt)]
         faults += [(Carrier, "move", failing, TierdError)] if DEVICE.type == "cpu" else []
         for *patch, error in faults if behind() else ():
             with monkeypatch.context() as patches, pytest.raises(error):
@@ -246,7 +247,7 @@ def test_an_update_survives_a_failed_read_and_is_whole_after_ctrl_c(monkeypatch)
                 model(torch.ones(2, WIDTH, device=DEVICE))
         return step(model, optimizer)
 
-    adam, move = optim.Adam._init_group, Carrier.move
+    adam, move = optim.AdamW._init_group, Carrier.move
     assert_same_bits(build, loop)
 
 

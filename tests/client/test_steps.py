@@ -249,7 +249,7 @@ def test_steady_steps_keep_copies_in_their_host_slots_and_allocate_nothing(monke
     model, optimizer = with_adam(nn.Sequential(mlp(depth=16), nn.Linear(128, 2048), nn.Linear(2048, 128)))
     job = squeeze(new_job(host_memory="64MiB"), 10 * MIB).attach(model, optimizer)
     job._runtime.pacer.repertoire.retime = lambda: None
-    train(model, optimizer, 6, ROWS // 2)
+    train(model, optimizer, 8, ROWS // 2)
     host, placed = job._runtime.mover.host, []
     allocate, reserved = host.allocate, (host.lease.space.reserved_end, torch.cuda.memory_reserved(DEVICE))
 

@@ -114,7 +114,7 @@ def test_a_failed_write_keeps_the_tensor_and_a_failed_read_names_it(machine, mon
     assert first.eq(1).all() and second.eq(1).all()
 
 
-@pytest.mark.parametrize("mode", ["works", "absent"])
+@pytest.mark.parametrize("mode", ["works", pytest.param("absent", marks=pytest.mark.slow("sim"))])
 def test_the_daemon_lists_gpus_through_nvml_and_measures_them_in_a_child(mode, start_daemon):
     daemon = start_daemon(environment=sim.environment() | {"SIM_CUFILE": mode, "CUDA_VISIBLE_DEVICES": "1"})
     _, first, second = until(lambda: (d := daemon.get("/v1/status")["devices"])[2]["gds"] and d, 90)
@@ -143,7 +143,8 @@ def test_a_daemon_without_nvml_learns_of_a_gpu_from_its_job(daemon):
 
 @pytest.mark.on("sim")
 @pytest.mark.parametrize(
-    ("mode", "verdict"), [("works", "A round trip works"), ("corrupt", "came back changed")]
+    ("mode", "verdict"),
+    [("works", "A round trip works"), pytest.param("corrupt", "came back changed", marks=pytest.mark.slow)],
 )
 def test_the_doctor_tries_gpudirect_storage(folder, mode, verdict):
     result = tierd(

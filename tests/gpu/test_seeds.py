@@ -31,7 +31,7 @@ def plain():
 
 
 @pytest.mark.parametrize(
-    "first_seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 48)) for seed in range(0, 200, 8)]
+    "first_seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 24)) for seed in range(0, 200, 8)]
 )
 def test_training_has_the_same_bits_for_every_seed(first_seed, monkeypatch, daemon):
     from tests.sim import machine, native

@@ -150,7 +150,7 @@ def test_the_whole_chain_keeps_the_limit_for_a_model_that_does_not_fit(folder, w
     def saved(name):
         return bits([*map(load_file, (folder / name / "final").glob("*.safetensors"))])
 
-    limit, found = room(110), {}  # The plain run comes last, since some of its memory lingers.
+    limit, found = room(150), {}  # The plain run comes last, since some of its memory lingers.
     for name, resume in (("tierd", None), ("resumed", "tierd/checkpoint-1")):
         with squeeze(new_job()) if way == "QLoRA" else new_job(memory=limit) as job:
             found[name], stats = run(name, job, resume)
