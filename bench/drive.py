@@ -63,14 +63,12 @@ def unpacked_speeds(folder: Path, memory: np.ndarray, tensor_bytes: int, total_b
     return speeds
 
 
-def fio_speeds(folder: Path, engine: str, jobs: int, depth: int) -> list[float]:
-    """The tunable gives its buffers huge pages, as the tensors have."""
-    share, speeds = TOTAL_BYTES // jobs, []
-    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+def fio_speeds(folder: Path, block_bytes: int) -> list[float]:
+    """The tunable gives it huge pages, as the tensors have."""
+    speeds, environment = [], os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     for direction in ("write", "read"):
-        options = {"name": "bench", "filename": folder / "fio", "filesize": TOTAL_BYTES, "size": share}
-        options |= {"offset_increment": share, "numjobs": jobs, "rw": direction, "bs": chunks.CHUNK_BYTES}
-        options |= {"direct": 1, "ioengine": engine, "iodepth": depth, "group_reporting": 1}
+        options = {"name": "bench", "filename": folder / "fio", "size": TOTAL_BYTES, "rw": direction}
+        options |= {"bs": block_bytes, "direct": 1, "ioengine": "libaio", "iodepth": THREADS}
         flags = [f"--{name}={value}" for name, value in options.items()]
         output = subprocess.check_output(["fio", "--output-format=json", *flags], env=environment)
         speeds.append(json.loads(output)["jobs"][0][direction]["bw_bytes"])
@@ -84,8 +82,8 @@ def main() -> None:
     with common.scratch(3 * TOTAL_BYTES) as folder:
         for _ in range(ROUNDS):
             if shutil.which("fio"):
-                speeds["fio, psync"].append(fio_speeds(folder, "psync", THREADS, 1))
-                speeds["fio, libaio"].append(fio_speeds(folder, "libaio", 1, 8))
+                for size in (MIB, chunks.CHUNK_BYTES):
+                    speeds[f"fio, blocks of {format_size(size)}"].append(fio_speeds(folder, size))
             if side.PEERS.exists():
                 result = side.run_peer("bench.peers.aio", str(folder), str(TOTAL_BYTES))
                 speeds["DeepSpeed's library"].append(result["speeds"])

@@ -40,8 +40,8 @@ class Side:
     first_step: int = 0
     trace: str | None = None
     """A file for the job's trace."""
-    peer: dict[str, Any] | None = None
-    """For DeepSpeed."""
+    peer: str | None = None
+    """Runs DeepSpeed, with "all" or only the "optimizer" on the drive."""
 
 
 class SideError(Exception):

@@ -40,11 +40,9 @@ COMPARISONS = {
     "llama-12": {
         "plain": _LLAMA_12,
         "tierd 1536MiB": replace(_LLAMA_12, options={"memory": "1536MiB"}),
-        "DeepSpeed, all on NVMe": replace(_LLAMA_12, peer={"sub_group_size": 20_000_000, "parameters": True}),
+        "DeepSpeed, all on NVMe": replace(_LLAMA_12, peer="all"),
         "tierd 1GiB": replace(_LLAMA_12, options={"memory": "1GiB"}),
-        "DeepSpeed, optimizer on NVMe": replace(
-            _LLAMA_12, peer={"sub_group_size": 20_000_000, "parameters": False}
-        ),
+        "DeepSpeed, optimizer on NVMe": replace(_LLAMA_12, peer="optimizer"),
         "tierd 4GiB": replace(_LLAMA_12, options={"memory": "4GiB"}),
         "gradient checkpointing": replace(_LLAMA_12, checkpointing=True),
     },

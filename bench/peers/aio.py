@@ -14,7 +14,7 @@ from tierd.sizes import MIB
 
 
 def speeds(path: Path, nbytes: int) -> list[float]:
-    handle = AsyncIOBuilder().load(verbose=False).aio_handle(4 * MIB, 8, False, True, THREADS)
+    handle = AsyncIOBuilder().load(verbose=False).aio_handle(4 * MIB, THREADS, False, True, 4)
     pinned, found = handle.new_cpu_locked_tensor(nbytes // 8, torch.empty(0, dtype=torch.int64)).random_(), []
     with path.open("wb") as file:
         os.posix_fallocate(file.fileno(), 0, nbytes)

@@ -22,26 +22,21 @@ LARGEST = 8192 * 2048
 
 
 def settings(side: Side, folder: str) -> dict[str, Any]:
-    """`side.peer` has the size of a sub-group, and says whether parameters go to the drive too."""
-    assert side.peer is not None
+    """The least memory that was found; or, with `side.peer` "optimizer", the least time."""
     on_drive = {"device": "nvme", "nvme_path": folder, "pin_memory": False}
-    zero = {
-        "stage": 3,
-        "offload_optimizer": on_drive | {"buffer_count": 4},
-        "sub_group_size": side.peer["sub_group_size"],
-        "reduce_bucket_size": LARGEST,
-        "stage3_prefetch_bucket_size": LARGEST,
-        "stage3_param_persistence_threshold": 100_000,
-        "stage3_max_live_parameters": 2 * LARGEST,
-        "stage3_max_reuse_distance": 0,
-    }
-    if side.peer["parameters"]:
+    zero = {"stage": 3, "offload_optimizer": on_drive | {"buffer_count": 4}}
+    if side.peer == "optimizer":
+        zero |= {"sub_group_size": 20_000_000, "reduce_bucket_size": LARGEST}
+        zero |= {"stage3_prefetch_bucket_size": LARGEST}
+    else:
         zero["offload_param"] = on_drive | {"buffer_count": 8, "buffer_size": LARGEST, "max_in_cpu": 0}
+        zero |= {"sub_group_size": 1, "reduce_bucket_size": 1_000_000, "stage3_prefetch_bucket_size": 0}
+        zero |= {"stage3_max_live_parameters": 0, "stage3_max_reuse_distance": 0}
     return {
         "train_micro_batch_size_per_gpu": side.batch[0],
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
         "gradient_clipping": 0.0,
-        "zero_optimization": zero | side.peer.get("zero", {}),
+        "zero_optimization": zero,
         "aio": {"block_size": 4 * MIB, "queue_depth": 8, "intra_op_parallelism": 2, "overlap_events": True},
     }
 

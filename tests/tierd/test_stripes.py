@@ -61,7 +61,7 @@ def test_any_regions_come_back_whole_wherever_the_stripes_meet(engine, spaces, r
     assert not any(space.file.meter.writes.queued_bytes for space in spaces)
 
 
-@pytest.mark.parametrize(("share", "depth"), [(1, THREADS), (0.25, 1)])
+@pytest.mark.parametrize(("share", "depth"), [(1, THREADS), (0.25, THREADS // 4)])
 def test_a_drive_that_hangs_holds_up_no_other(engine, spaces, monkeypatch, share, depth):
     (stuck, free), gate, entered, pwritev = spaces, threading.Event(), [], os.pwritev
 

@@ -15,7 +15,7 @@ from tierd.drive.chunks import Chunk
 from tierd.drive.file import DriveFile
 from tierd.drive.transfer import Action, Transfer
 
-THREADS = 4
+THREADS = 8
 
 
 class Engine:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tierd import protocol
-from tierd.drive import chunks, engine
+from tierd.drive import chunks
 from tierd.drive.engine import Engine
 from tierd.drive.extents import Extent
 from tierd.drive.file import BLOCK_BYTES
@@ -40,7 +40,7 @@ _STEPS_PINNED = 16
 class Mover:
     def __init__(self, device: Device, link: Link, host_bytes: int) -> None:
         self.drives, self.sources = Drives(link), Sources()
-        self.engine = Engine(engine.THREADS if device.is_host else staged.THREADS, len(self.drives.leases))
+        self.engine = Engine(drives=len(self.drives.leases))
         self.host: HostTier | None = None
         self._device = device
         self._gpu: GpuCarrier | None = None

@@ -7,14 +7,12 @@ from dataclasses import replace
 
 from tierd.drive import chunks
 from tierd.drive.chunks import CHUNK_BYTES, STAGING_BYTES, Chunk, Span
+from tierd.drive.engine import THREADS
 from tierd.drive.file import BLOCK_BYTES
 from tierd.drive.transfer import Action, Carrier
 from tierd_client.devices.base import Direction, Range
 from tierd_client.devices.cuda import CudaDevice
 from tierd_client.movers.pinned import PinnedMapping
-
-THREADS = 8
-"""For each drive."""
 
 
 class Staged(Carrier):
