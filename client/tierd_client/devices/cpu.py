@@ -48,6 +48,9 @@ class CpuDevice:
         self._earlier_peak = pages.resident_peak_bytes()
         self._seen_peak = 0
         self._heap = Heap()
+        # MKL chooses its vector kernels in the first such call. If threads share that one, and one of them
+        # is held up, as I/O threads make likelier, it may get a less accurate kernel.
+        torch.ones(1, device="cpu").cos()
 
     def allocate(self, nbytes: int, shift: int = 0) -> UntypedStorage:
         """Memory whose address is `shift` bytes past a multiple of 64."""
