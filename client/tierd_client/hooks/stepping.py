@@ -64,7 +64,7 @@ class Stepper:
 
     def update(self, group: Group, parameter: Tensor, value: Tensor, gradient: Tensor, state: State) -> None:
         """`value` stands in for `parameter`: it is a piece of it, or its master."""
-        stand_in = torch.nn.Parameter(value)
+        stand_in = torch.nn.Parameter(value.detach())
         vars(stand_in).update(vars(parameter))
         stand_in.grad = gradient
         self.optimizer.state[stand_in] = state
