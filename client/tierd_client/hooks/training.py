@@ -121,7 +121,7 @@ class Training:
             self._end_step(counts=True)
         elif site in self._called and not (trained or self._activations.saved_any or runtime.in_slice):
             self._end_step(counts=not self._optimizers)
-        if runtime.pacer.is_open and runtime.share.must_yield:  # Some loops never end a step.
+        if runtime.pacer.is_open and runtime.share.any_must_yield:  # Some loops never end a step.
             runtime.share.between_passes()
         self._between_steps()
         self._called.add(site)

@@ -95,6 +95,11 @@ class Share:
             or terms.job.host_limit_bytes < self._host_bytes
         )
 
+    @property
+    def any_must_yield(self) -> bool:
+        """Of this job and the process's others on its device."""
+        return self.must_yield or any(other.share.must_yield for other in process.siblings(self._runtime))
+
     def between_steps(self) -> None:
         self._learnt_steps += 1
         if self._learnt_steps > _LEARNT_STEPS:
