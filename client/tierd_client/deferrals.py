@@ -18,6 +18,8 @@ class Deferrals:
         self.backlogs: list[Callable[[], None]] = []
         """Each makes all the deferred updates of one optimizer."""
         self.is_working = False
+        self.are_wanted = True
+        """Whether updates may wait for a forward pass. In slices, threads would meet them at once."""
         self.on_change: Callable[[], None] = lambda: None
         self._runtime = runtime
 

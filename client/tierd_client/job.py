@@ -164,6 +164,7 @@ class Job:
                     "backward_slices cannot be used inside a forward pass or another call of it."
                 )
             self._runtime.deferrals.finish()
+            self._runtime.deferrals.are_wanted = False
         return backward_in_slices(self._runtime, self._training, loss_of, batch, slices)
 
     def evict(self, subject: Subject, to: str | None = None) -> None:

@@ -92,7 +92,7 @@ class Runtime:
             self.pacer.skimmer,
             unit is None or (unit.state is State.RESIDENT and not unit.armed),
         )
-        if skimmer and is_ready and skimmer.skim(key, size):
+        if skimmer and is_ready and not self.shield.turns and skimmer.skim(key, size):
             if unit:
                 self.roster.touch(unit)
             return

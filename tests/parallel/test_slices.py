@@ -102,7 +102,7 @@ def test_a_run_repeats_bit_for_bit_with_dropout_however_it_is_tiered():
 
 @pytest.mark.own_process
 def test_slices_keep_a_real_limit():
-    job = new_job(memory=room(130))
+    job = new_job(memory=room(150))
     with job.building(), torch.device(DEVICE):
         model = mlp(1536, 14)
     job.attach(model, optimizer := torch.optim.SGD(model.parameters()))

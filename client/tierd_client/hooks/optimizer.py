@@ -191,7 +191,7 @@ class OptimizerHooks:
             return False
         # The room wavers from step to step. A choice that followed it would leave the plan each time.
         self._was_too_large = not runtime.budget.fits(int(whole_bytes * (1.2 if self._was_too_large else 1)))
-        return self._was_too_large and self.backlog.is_worthwhile()
+        return self._was_too_large and runtime.deferrals.are_wanted and self.backlog.is_worthwhile()
 
     def _hold_all(self, scope: Scope, new_bytes: int, *, checked: bool) -> None:
         runtime = self._runtime
