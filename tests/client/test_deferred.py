@@ -205,7 +205,7 @@ def test_no_update_outlasts_the_jobs_share(end):
     parts = build()
     job = squeeze(new_job()).attach(*parts)
     step(*parts)
-    assert behind()
+    assert behind() and job.stats()["fetched_bytes"] > 0
     if end == "parked":
         with job.parked():
             assert not behind()

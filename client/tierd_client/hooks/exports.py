@@ -47,9 +47,9 @@ _EXPORTS = (
     Patch(Tensor, "numpy", _export),
     Patch(Tensor, "__dlpack__", _export),
     Patch(Tensor, "__deepcopy__", _copy),
+    # It refuses a tensor whose class differs from that of its `detach()`.
+    Patch(torch.nn.Parameter, "__new__", _read),
 )
-_WRAPPING = Patch(torch.nn.Parameter, "__new__", _read)
-"""It refuses a tensor whose class differs from that of its `detach()`."""
 _READS = (
     *(Patch(torch, name, _read) for name in ("tensor", "as_tensor", "asarray")),
     Patch(Tensor, "set_", _read),
@@ -59,6 +59,6 @@ _READS = (
 
 def patches(device: Device) -> tuple[Patch, ...]:
     if device.is_host or private.can_forbid_access():
-        return *_EXPORTS, _WRAPPING
+        return _EXPORTS
     private.remember_constructors()
-    return *_EXPORTS, _WRAPPING, *_READS
+    return *_EXPORTS, *_READS

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +16,6 @@ from tierd_client.hooks.state import ModelState, size_of
 from tierd_client.hooks.stepping import Group, Stepper
 from tierd_client.hooks.traits import Traits
 from tierd_client.runtime import Runtime
-from tierd_client.scopes import Scope
 from tierd_client.units import PACK_BYTES, SMALL_BYTES, Kind, State, Unit
 
 Work = Sequence[tuple[Group, Sequence[Tensor]]]
@@ -70,7 +68,13 @@ class Pipeline:
             parts = [part for group, parameters in work for part in self._cut(group, parameters)]
         for index, part in enumerate(parts):
             with runtime.shield, private.unguarded():
-                scope = self._enter(part, in_step=in_step)
+                self._catch_up(part)
+                first = self._state.track(part.parameters[0], "a parameter")
+                event = "update", self._number, first.number, part.in_pieces
+                key = runtime.pacer.key_for(event) if in_step else None
+                scope = runtime.inner_scope(self._units(part))
+                scope.name = None
+                runtime.enter(scope, key)
                 if not (in_step and runtime.pacer.is_vouched_for):
                     self._look_ahead(part, parts[index + 1 : index + 1 + _LOOKAHEAD_PARTS])
             try:
@@ -83,17 +87,12 @@ class Pipeline:
                     self._note_writes(part)
                     runtime.leave(scope)
 
-    def _enter(self, part: Part, *, in_step: bool) -> Scope:
+    def _catch_up(self, part: Part) -> None:
+        """Another optimizer's updates come first, and pieces are read unscaled."""
         runtime, first = self._runtime, part.parameters[0]
-        if runtime.roster.behind:  # Another optimizer's updates come first, and pieces are read unscaled.
+        if runtime.roster.behind:
             gradients = [first.grad] if part.in_pieces and first.grad is not None else []
             runtime.deferrals.catch_up(runtime.members_of([*part.parameters, *gradients]))
-        event = "update", self._number, self._state.track(first, "a parameter").number, part.in_pieces
-        key = runtime.pacer.key_for(event) if in_step else None
-        outer = runtime.scopes.top
-        scope = Scope(object(), sys._getframe(1), self._units(part), None, outer.site if outer else None)
-        runtime.enter(scope, key)
-        return scope
 
     def _needed_bytes(self, parameter: Tensor) -> int:
         """For the parameter, its gradient and its state."""

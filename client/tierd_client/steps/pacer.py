@@ -206,8 +206,7 @@ class Pacer:
         residency.spares.wanted = False
         residency.spares.shed(0)
         self._watch(not self.repertoire.routine.is_settled)
-        self.recorder = self.follower = self.skimmer = self._clock = None
-        self._roster.on_removed = budget.on_forced = None
+        self.recorder = self.follower = self._clock = self._roster.on_removed = budget.on_forced = None
         budget.rank = rank_without_plan
         self.is_open = self._is_first = self._off_plan = False
         self.steps.add(self._started, ended)
